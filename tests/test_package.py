@@ -13,6 +13,7 @@ import muon_optax as mx
 PACKAGE = Path(mx.__file__).parent
 OPTIMIZER = {"muon_optax", "layout", "linalg", "transforms"}
 MAY_IMPORT = {
+    "_common": set(),
     "layout": set(),
     "linalg": set(),
     "transforms": {"layout", "linalg"},
@@ -59,7 +60,7 @@ def test_imports_run_one_way():
     assert set(map(part, GRAPH)) == set(MAY_IMPORT)
     for module, imported in GRAPH.items():
         own = part(module)
-        assert set(map(part, imported & MODULES.keys())) <= {own, *MAY_IMPORT[own]}, module
+        assert set(map(part, imported & MODULES.keys())) <= {own, "_common", *MAY_IMPORT[own]}, module
         assert not {name.split(".")[0] for name in imported} & UNKNOWN_TO.get(own, set()), module
 
 

@@ -1,0 +1,1 @@
+"""What every part needs, written once: tree paths, argument checks and errors."""
