@@ -11,12 +11,13 @@ import pytest
 import muon_optax as mx
 
 PACKAGE = Path(mx.__file__).parent
-OPTIMIZER = {"muon_optax", "layout", "linalg", "transforms"}
+OPTIMIZER = {"muon_optax", "layout", "linalg", "distributed", "transforms"}
 MAY_IMPORT = {
     "_common": set(),
     "layout": set(),
     "linalg": set(),
-    "transforms": {"layout", "linalg"},
+    "distributed": {"layout", "linalg"},
+    "transforms": {"layout", "linalg", "distributed"},
     "muon_optax": OPTIMIZER,
     "data": set(),
     "models": {"muon_optax"},
@@ -60,7 +61,9 @@ def test_imports_run_one_way():
     assert set(map(part, GRAPH)) == set(MAY_IMPORT)
     for module, imported in GRAPH.items():
         own = part(module)
-        assert set(map(part, imported & MODULES.keys())) <= {own, "_common", *MAY_IMPORT[own]}, module
+        assert set(map(part, imported & MODULES.keys())) <= {own, "_common", *MAY_IMPORT[own]}, (
+            module
+        )
         assert not {name.split(".")[0] for name in imported} & UNKNOWN_TO.get(own, set()), module
 
 

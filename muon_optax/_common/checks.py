@@ -116,11 +116,11 @@ def _convert(hint: Any, value: Any, name: str, root: type | None) -> Any:
     """The first of the hint's alternatives that fits. `root` is set while parsing tables."""
     options = _alternatives(hint)
     optional = types.NoneType in options
+    plain, table = _plain(value), {} if value is True and optional else value
     kind: type[Exception] = TypeError
     for option in options:
         base, bounds = _unwrapped(option)
         origin, args = typing.get_origin(base) or base, typing.get_args(base)
-        plain = _plain(value)
         if base is Any:
             return value
         if origin is Literal:
@@ -148,9 +148,8 @@ def _convert(hint: Any, value: Any, name: str, root: type | None) -> Any:
                 return {k: _convert(item, v, f"{name}.{k}", root) for k, v in value.items()}
         elif isinstance(value, origin):
             return value
-        elif root and dataclasses.is_dataclass(base):
-            if isinstance(value, Mapping) or (value is True and optional):
-                return _from_table(base, {} if value is True else value, name, root)
+        elif root and dataclasses.is_dataclass(base) and isinstance(table, Mapping):
+            return _from_table(base, table, name, root)
     if root and value is False and optional:
         return None
     expected = " or ".join(_describe(option, toml=bool(root)) for option in options)

@@ -3,8 +3,8 @@
 import collections
 import math
 
+from muon_optax._common.paths import last, parent, parts, sibling
 from muon_optax.layout import names
-from muon_optax.layout.leaves import last, parent, parts, sibling
 from muon_optax.layout.rules import Matrix
 
 Shape = tuple[int, ...]

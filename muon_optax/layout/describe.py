@@ -4,8 +4,8 @@ import collections
 import html
 import math
 
+from muon_optax._common.paths import PyTree, flatten
 from muon_optax.layout.blocks import Blocks
-from muon_optax.layout.leaves import PyTree, flatten
 from muon_optax.layout.routes import Layout, check_layout, resolve, shapes_of
 from muon_optax.layout.scales import scale_rule
 

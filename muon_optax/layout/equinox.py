@@ -1,7 +1,7 @@
 """Reads Equinox's stock layers by type. They are pytree nodes, so the parameters carry them."""
 
+from muon_optax._common.paths import Leaves, last, parent
 from muon_optax.layout.axes import trailing
-from muon_optax.layout.leaves import Leaves, last, parent
 from muon_optax.layout.policy import Kind, Reading
 from muon_optax.layout.rules import Matrix
 

@@ -2,7 +2,7 @@
 
 import re
 
-from muon_optax.layout.leaves import last, parent
+from muon_optax._common.paths import last, parent
 
 _GENERIC = {"kernel", "weight", "weights", "w"}
 _VECTOR = {"bias", "biases", "scale", "gamma", "beta", "gain", "offset"}

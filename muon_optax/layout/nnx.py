@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from muon_optax._common.paths import child, flatten
 from muon_optax.layout import policy, routes
 from muon_optax.layout.axes import Shape, trailing
-from muon_optax.layout.leaves import child, flatten
 from muon_optax.layout.policy import Kind, Reading
 from muon_optax.layout.rules import Matrix, Rule
 

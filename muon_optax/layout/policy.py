@@ -6,9 +6,9 @@ import enum
 import math
 from collections.abc import Iterator
 
+from muon_optax._common.paths import last, parent
 from muon_optax.layout import axes, names
 from muon_optax.layout.axes import Shape
-from muon_optax.layout.leaves import last, parent
 from muon_optax.layout.rules import Matrix, Rule, matrix_axes
 
 

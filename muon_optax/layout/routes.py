@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from muon_optax._common.paths import Leaves, PyTree, flatten
 from muon_optax.layout import equinox, names, policy
 from muon_optax.layout.axes import Shape
-from muon_optax.layout.leaves import Leaves, PyTree, flatten
 from muon_optax.layout.policy import POLICIES, Kind, Reading
 from muon_optax.layout.rules import AUX, Aux, Matrix, Rule, Split, matrix_axes
 from muon_optax.layout.unsettled import unsettled_error

@@ -11,7 +11,8 @@ from muon_optax.linalg.newton_schulz import NewtonSchulz, safety
 from muon_optax.linalg.norms import inverse_power_of_two
 from muon_optax.linalg.plan import Backend, Plan, make_plan
 from muon_optax.linalg.products import product, symmetric_product
-from muon_optax.linalg.stacks import MeshAxes
+
+MeshAxes = tuple[str, ...]
 
 
 def iterate(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from muon_optax.layout.leaves import PyTree, flatten
+from muon_optax._common.paths import PyTree, flatten
 from muon_optax.layout.routes import Layout, aux_leaves, check_layout
 from muon_optax.transforms.options import beta, precise
 from muon_optax.transforms.rounding import rounded

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from muon_optax.layout.leaves import PyTree, flatten
-from muon_optax.layout.placement import check_shards, named_shardings
+from muon_optax._common.paths import PyTree, flatten
+from muon_optax.distributed.placement import check_shards, named_shardings
+from muon_optax.distributed.sums import square_sums
 from muon_optax.layout.routes import Layout, aux_leaves, check_layout
 from muon_optax.linalg.norms import root
 from muon_optax.transforms.options import number
-from muon_optax.transforms.square_sums import square_sums
 from muon_optax.transforms.state import Version
 from muon_optax.transforms.tree_ops import scale_leaf
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from muon_optax.layout.leaves import Leaves, PyTree, flatten, parent
+from muon_optax._common.paths import Leaves, PyTree, flatten, parent
 from muon_optax.layout.routes import Layout, Route, resolve
 from muon_optax.transforms.options import need_params
 from muon_optax.transforms.rounding import rounded

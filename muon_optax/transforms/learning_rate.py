@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from muon_optax.layout.blocks import Blocks
-from muon_optax.layout.leaves import PyTree, flatten
-from muon_optax.layout.placement import Arrays, Placement, place
+from muon_optax._common.paths import PyTree, flatten
+from muon_optax.distributed.placement import Arrays, Placement, place
+from muon_optax.distributed.shards import ShardedBlocks
 from muon_optax.layout.routes import Layout, muon_leaves
 from muon_optax.transforms.options import need_params
 from muon_optax.transforms.rounding import rounded
@@ -61,7 +61,7 @@ def _on_spheres(
     return placement.run(on_shards, weights, directions, rate, like=[directions])[0]
 
 
-def _hyperball(w: jax.Array, u: jax.Array, rate: jax.Array, blocks: Blocks) -> jax.Array:
+def _hyperball(w: jax.Array, u: jax.Array, rate: jax.Array, blocks: ShardedBlocks) -> jax.Array:
     """Moves each block by `rate` times its norm, and back onto the sphere of that norm."""
 
     def norm(x: jax.Array) -> jax.Array:

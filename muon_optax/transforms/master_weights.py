@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from muon_optax.layout.leaves import Leaves, PyTree, flatten
+from muon_optax._common.paths import Leaves, PyTree, flatten
 from muon_optax.transforms import halves
 from muon_optax.transforms.options import need_params, with_extra_args
 from muon_optax.transforms.state import Version, find, zeros_like

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from muon_optax.layout.leaves import PyTree, flatten
+from muon_optax._common.paths import PyTree, flatten
 from muon_optax.layout.routes import Layout, Route, shapes_of
 from muon_optax.linalg.newton_schulz import NewtonSchulz
 from muon_optax.transforms.adam import scale_by_adam

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from muon_optax.layout.leaves import PyTree, flatten
-from muon_optax.layout.placement import Arrays, Placement, named_shardings, place
+from muon_optax._common.paths import PyTree, flatten
+from muon_optax.distributed.buckets import Method
+from muon_optax.distributed.placement import Arrays, Placement, place, put
+from muon_optax.distributed.waves import orthogonalize_leaves
 from muon_optax.layout.routes import Layout, check_layout, muon_leaves
 from muon_optax.layout.scales import scale_rule
-from muon_optax.linalg.buckets import Method
 from muon_optax.linalg.newton_schulz import NewtonSchulz
-from muon_optax.transforms.blockwise import orthogonalize_shards
 from muon_optax.transforms.normuon import normalize_neurons
 from muon_optax.transforms.options import DEFAULT_NEWTON_SCHULZ, beta, check_newton_schulz
 from muon_optax.transforms.rounding import rounded
@@ -76,9 +76,7 @@ def muon_split(
         matrices = muon_leaves(leaves, layout)
         placement = place(leaves.values, matrices, shardings)
         zeros = {path: zeros_like(leaves.values[path], dtype) for path in matrices}
-        if not jax.sharding.get_abstract_mesh().manual_axes:
-            for path, sharding in named_shardings(shardings, list(matrices)).items():
-                zeros[path] = jax.device_put(zeros[path], sharding)
+        zeros = put(zeros, shardings)
         pairs = zip(zeros.values(), placement.blocks, strict=True) if normuon else ()
         moments = [z.sum(blocks.in_axes, jnp.float32, keepdims=True) for z, blocks in pairs]
         if normuon and not leaves.values:
@@ -120,16 +118,16 @@ def _steps(
     method: Method,
     rule: Callable[[int, int], float],
 ) -> list[Arrays]:
-    def on_shards(directions: Arrays, moments: Arrays, decay: jax.Array) -> list[Arrays]:
-        steps = orthogonalize_shards(directions, placement, method)
-        moments = list(moments)
+    def on_shards(steps: Arrays, moments: Arrays, decay: jax.Array) -> list[Arrays]:
+        steps, moments = list(steps), list(moments)
         for i, blocks in enumerate(placement.blocks):
             if moments:
                 steps[i], moments[i] = normalize_neurons(steps[i], moments[i], blocks, decay)
-            steps[i] *= blocks.scales(rule)
+            steps[i] *= blocks.by_output([rule(blocks.fan_in, n) for n in blocks.fan_outs])
         return [steps, moments]
 
-    return placement.run(on_shards, directions, moments, neuron_decay, like=[directions, moments])
+    steps = orthogonalize_leaves(directions, placement, method)
+    return placement.run(on_shards, steps, moments, neuron_decay, like=[steps, moments])
 
 
 def _momentum_dtype(given: DTypeLike | None) -> jnp.dtype:

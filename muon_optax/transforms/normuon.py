@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from muon_optax.layout.blocks import Blocks
+from muon_optax.distributed.shards import ShardedBlocks
 from muon_optax.transforms.rounding import rounded
 
 
 def normalize_neurons(
-    step: jax.Array, moment: jax.Array, blocks: Blocks, decay: jax.Array
+    step: jax.Array, moment: jax.Array, blocks: ShardedBlocks, decay: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Divides each neuron by its running RMS, then restores each block's Frobenius norm.
 

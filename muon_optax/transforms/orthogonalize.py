@@ -1,16 +1,14 @@
 """Newton-Schulz as a plain function of an array."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from muon_optax.layout.placement import Placement, place
+from muon_optax.distributed.buckets import Method
+from muon_optax.distributed.placement import place
+from muon_optax.distributed.waves import orthogonalize_leaves
 from muon_optax.layout.rules import Matrix
-from muon_optax.linalg.buckets import Method
 from muon_optax.linalg.newton_schulz import NewtonSchulz
-from muon_optax.transforms.blockwise import orthogonalize_shards
 from muon_optax.transforms.options import DEFAULT_NEWTON_SCHULZ, check_newton_schulz
 
 
@@ -28,14 +26,6 @@ def orthogonalize(x: ArrayLike, newton_schulz: NewtonSchulz = DEFAULT_NEWTON_SCH
         raise TypeError(f"orthogonalize takes real floating-point arrays, got {x.dtype}.")
     if x.size == 0:
         return x
-    return _orthogonalize(x, place({"x": x}, {"x": Matrix()}, None), Method(newton_schulz))
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _orthogonalize(x: jax.Array, placement: Placement, method: Method) -> jax.Array:
-    [[result]] = placement.run(
-        lambda shards: [orthogonalize_shards(shards, placement, method)],
-        [x.astype(jnp.float32)],
-        like=[[x]],
-    )
+    placement = place({"x": x}, {"x": Matrix()}, None)
+    [result] = orthogonalize_leaves([x.astype(jnp.float32)], placement, Method(newton_schulz))
     return result.astype(x.dtype)

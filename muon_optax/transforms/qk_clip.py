@@ -11,9 +11,9 @@ import optax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from muon_optax._common.paths import PyTree, flatten
 from muon_optax.layout.axes import Shape, bias_of, stores_outputs_first
 from muon_optax.layout.heads import Heads, Projection
-from muon_optax.layout.leaves import PyTree, flatten
 from muon_optax.layout.routes import matching
 from muon_optax.layout.rules import whole_number
 from muon_optax.transforms.options import need_params, number

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from muon_optax.layout.leaves import PyTree
+from muon_optax._common.paths import PyTree
 from muon_optax.transforms.options import number, with_extra_args
 from muon_optax.transforms.state import Version
 from muon_optax.transforms.tree_ops import tree_l2norm

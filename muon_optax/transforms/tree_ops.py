@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from muon_optax.layout.leaves import PyTree
+from muon_optax._common.paths import PyTree
+from muon_optax.distributed.sums import square_sums
 from muon_optax.linalg import norms
-from muon_optax.transforms.square_sums import square_sums
 
 
 class Norms(NamedTuple):

@@ -10,8 +10,8 @@ import pytest
 from flax import nnx, traverse_util
 
 import muon_optax as mx
+from muon_optax._common.paths import flatten
 from muon_optax.layout.blocks import Blocks
-from muon_optax.layout.leaves import flatten
 from muon_optax.layout.routes import resolve
 from tests import truth
 

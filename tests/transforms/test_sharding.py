@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import muon_optax as mx
-from muon_optax.linalg import buckets
+from muon_optax.distributed import buckets
 from tests import truth
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from muon_optax.layout.blocks import Blocks, MeshAxes
+from muon_optax.distributed.shards import MeshAxes, ShardedBlocks
 from muon_optax.layout.rules import Split
 
 
@@ -30,7 +30,7 @@ class Cutter:
         crosses: Whether pieces cross shard borders, so that cutting must communicate.
     """
 
-    blocks: Blocks
+    blocks: ShardedBlocks
     split: Split
     row_axes: MeshAxes
     column_axes: MeshAxes = ()
@@ -38,7 +38,7 @@ class Cutter:
     crosses: bool = False
 
     @classmethod
-    def of(cls, blocks: Blocks) -> Self:
+    def of(cls, blocks: ShardedBlocks) -> Self:
         """The cheapest way to cut a leaf."""
         split, rows = blocks.split, blocks.mesh_axes(blocks.in_axes)
         columns = blocks.mesh_axes(blocks.out_axes)

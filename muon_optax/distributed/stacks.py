@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-MeshAxes = tuple[str, ...]
+from muon_optax.distributed.shards import MeshAxes
+
 _FEW_LEAVES = 4
 
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from muon_optax.linalg import stacks
-from muon_optax.linalg.stacks import MeshAxes, Tiling
+from muon_optax.distributed import stacks
+from muon_optax.distributed.stacks import MeshAxes, Tiling
 
 
 def on_owners(

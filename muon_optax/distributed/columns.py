@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from muon_optax.linalg import stacks
-from muon_optax.linalg.stacks import MeshAxes, Tiling
+from muon_optax.distributed import stacks
+from muon_optax.distributed.stacks import MeshAxes, Tiling
 
 
 def on_columns(

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from muon_optax.linalg.columns import on_columns
+from muon_optax.distributed.columns import on_columns
+from muon_optax.distributed.owners import on_owners
+from muon_optax.distributed.stacks import Bucket, MeshAxes, Tiling, stack, unstack
 from muon_optax.linalg.iteration import iterate
 from muon_optax.linalg.newton_schulz import NewtonSchulz
-from muon_optax.linalg.owners import on_owners
 from muon_optax.linalg.plan import Backend, for_each_backend, product_dtype
-from muon_optax.linalg.stacks import Bucket, MeshAxes, Tiling, stack, unstack
 
 # The FLOPs that an accelerator does while it sends one byte: a TPU v5e has about 200 TFLOP/s
 # and 200 GB/s of links.

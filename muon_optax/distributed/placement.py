@@ -9,8 +9,9 @@ import jax
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from muon_optax.layout.blocks import Blocks, MeshAxes, Spec
-from muon_optax.layout.leaves import PyTree, flatten
+from muon_optax._common.paths import PyTree, flatten
+from muon_optax.distributed.shards import MeshAxes, ShardedBlocks, Spec
+from muon_optax.layout.blocks import Blocks
 from muon_optax.layout.rules import Matrix
 
 Arrays = list[jax.Array]
@@ -28,7 +29,7 @@ class Placement:
         specs: Each leaf's spec over those remaining axes.
     """
 
-    blocks: tuple[Blocks, ...]
+    blocks: tuple[ShardedBlocks, ...]
     axes: MeshAxes = ()
     opaque: bool = False
     mesh: Mesh | AbstractMesh | None = None
@@ -96,10 +97,18 @@ def place(values: dict[str, Any], matrices: dict[str, Matrix], shardings: PyTree
         inner = _spec(actual, t.ndim, taken)
         shape = tuple(n * lax.axis_size(over) for n, over in zip(t.shape, outer, strict=True))
         spec = tuple(a + b for a, b in zip(outer, inner, strict=True))
-        blocks.append(Blocks.of(path, shape, matrices[path], spec))
+        blocks.append(ShardedBlocks(**vars(Blocks.of(path, shape, matrices[path])), spec=spec))
         specs.append(_spec(actual, t.ndim, remaining))
     enter = bool(taken or mesh.explicit_axes)
     return Placement(tuple(blocks), usable + taken, opaque, mesh if enter else None, tuple(specs))
+
+
+def put(values: dict[str, jax.Array], shardings: PyTree) -> dict[str, jax.Array]:
+    """Puts new state where the user's `shardings` say. Inside `shard_map` it is there already."""
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        return values
+    given = named_shardings(shardings, list(values))
+    return {path: jax.device_put(x, given[path]) if given else x for path, x in values.items()}
 
 
 def check_shards(values: dict[str, Any], given: dict[str, NamedSharding]) -> None:

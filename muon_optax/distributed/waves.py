@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,10 +10,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from muon_optax.layout.cutting import Cutter
-from muon_optax.layout.placement import Placement
-from muon_optax.linalg.buckets import Method, orthogonalize_stacks
-from muon_optax.linalg.stacks import MeshAxes, Tiling, never, unstack
+from muon_optax.distributed.buckets import Method, orthogonalize_stacks
+from muon_optax.distributed.cutting import Cutter
+from muon_optax.distributed.placement import Placement
+from muon_optax.distributed.stacks import MeshAxes, Tiling, never, unstack
 
 
 class _Span(NamedTuple):
@@ -23,10 +24,18 @@ class _Span(NamedTuple):
     stop: int
 
 
-def orthogonalize_shards(
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def orthogonalize_leaves(
+    leaves: list[jax.Array], placement: Placement, method: Method
+) -> list[jax.Array]:
+    """Orthogonalizes every block of some float32 leaves, wherever `placement` says they lie."""
+    on_shards = functools.partial(_orthogonalize_shards, placement=placement, method=method)
+    return placement.run(lambda shards: [on_shards(shards)], leaves, like=[leaves])[0]
+
+
+def _orthogonalize_shards(
     shards: list[jax.Array], placement: Placement, method: Method
 ) -> list[jax.Array]:
-    """Orthogonalizes the blocks of each leaf. Call it inside `placement.run`."""
     method = dataclasses.replace(method, opaque=placement.opaque)
     cutters = [Cutter.of(blocks) for blocks in placement.blocks]
     matrices = [cutter.to_matrices(x) for cutter, x in zip(cutters, shards, strict=True)]
