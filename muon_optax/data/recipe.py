@@ -1,52 +1,20 @@
 """Descriptions of data: plain frozen values, as a TOML file holds them."""
 
-import codecs
 import dataclasses
-import math
 import sysconfig
-from collections.abc import Sequence
+from typing import Annotated
 
-from muon_optax.data.errors import DataError, as_strings, check_int
-from muon_optax.data.retry import RetryPolicy
-
-_KINDS = ("text", "jsonl", "json", "csv", "tsv", "parquet", "arrow")
-_SAMPLE_BY = ("line", "paragraph", "document")
-
-
-@dataclasses.dataclass(frozen=True)
-class FileFormat:
-    """How to read files, where their names and contents do not settle it.
-
-    Attributes:
-        kind: "text", "jsonl", "json", "csv", "tsv", "parquet" or "arrow", for every file,
-            whatever its extension.
-        sample_by: What a row of a text file is: a "line" (the default), a "paragraph" or the
-            whole "document".
-        encoding: The encoding of files that are not UTF-8, UTF-16 or marked by a BOM.
-        delimiter: What separates CSV fields. By default it is read off the header.
-        quoted: Whether ``"`` quotes CSV fields. If not, it is an ordinary character.
-        field: The key under which a JSON file holds its list of rows.
-    """
-
-    kind: str | None = None
-    sample_by: str | None = None
-    encoding: str | None = None
-    delimiter: str | None = None
-    quoted: bool = True
-    field: str | None = None
-
-    def __post_init__(self) -> None:
-        for name, choices in (("kind", _KINDS), ("sample_by", _SAMPLE_BY)):
-            if (value := getattr(self, name)) not in (None, *choices):
-                raise DataError(f"format.{name} is {value!r}; choose from {', '.join(choices)}.")
-        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
-            raise DataError(f"format.delimiter must be one character, not {self.delimiter!r}.")
-        if self.encoding is not None:
-            try:
-                codecs.getincrementaldecoder(self.encoding)
-                "".encode(self.encoding)
-            except LookupError:
-                raise DataError(f"format.encoding {self.encoding!r} is not known.") from None
+from muon_optax._common.checks import (
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Range,
+    check,
+    check_fields,
+)
+from muon_optax._common.errors import DataError
+from muon_optax.data.files.retry import RetryPolicy
+from muon_optax.data.formats.reader import FileFormat
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,24 +40,19 @@ class Source:
     revision: str | None = None
     data_files: str | tuple[str, ...] | None = None
     column: str | None = None
-    weight: float = 1.0
+    weight: PositiveFloat = 1.0
     exclude: tuple[str, ...] = ()
-    format: FileFormat = FileFormat()
+    format: FileFormat = FileFormat()  # noqa: RUF009 (frozen)
 
     def __post_init__(self) -> None:
-        for name in ("path", "data_files"):
-            value = getattr(self, name)
-            if not isinstance(value, str) and (value is not None or name == "path"):
-                object.__setattr__(self, name, as_strings(name, value))
         # A lone pattern would be taken letter by letter, and exclude nothing.
-        patterns = as_strings("exclude", self.exclude) if self.exclude else ()
-        object.__setattr__(self, "exclude", patterns)
-        if not isinstance(self.format, FileFormat):
-            raise DataError(f"format must be a FileFormat, not {self.format!r}.")
-        if not all(self.paths):
+        patterns = check("exclude", self.exclude or (), str | tuple[str, ...], DataError)
+        object.__setattr__(self, "exclude", (patterns,) if isinstance(patterns, str) else patterns)
+        check_fields(self, DataError)
+        if not self.paths or not all(self.paths):
             raise DataError("path is empty: give a file, a folder, a glob or a Hub id.")
-        if not 0 < self.weight < math.inf:
-            raise DataError(f"The weight of {self.name} must be positive, not {self.weight!r}.")
+        if self.data_files == ():
+            raise DataError("data_files must be one or more patterns, not an empty list.")
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -121,23 +84,15 @@ class Recipe:
     train: tuple[Source, ...]
     eval: tuple[Source, ...] = ()
     tokenizer: str = "bytes"
-    shuffle_window: int = 2**22
-    readers: int | None = None
+    shuffle_window: NonNegativeInt = 2**22
+    readers: PositiveInt | None = None
     retry: RetryPolicy = RetryPolicy()  # noqa: RUF009 (frozen)
-    holdout: float = 0.01
+    holdout: Annotated[float, Range(least=0, below=1)] = 0.01
 
     def __post_init__(self) -> None:
-        for name in ("train", "eval"):
-            sources = getattr(self, name)
-            if not isinstance(sources, Sequence) or not all(isinstance(s, Source) for s in sources):
-                raise DataError(f"{name} must be a tuple of Sources, not {sources!r:.80}.")
+        check_fields(self, DataError)
         if not self.train:
             raise DataError("A recipe needs at least one train source.")
-        check_int("shuffle_window", self.shuffle_window, 0)
-        if self.readers is not None:
-            check_int("readers", self.readers, 1)
-        if not 0 <= self.holdout < 1:
-            raise DataError(f"holdout must be at least 0 and below 1, not {self.holdout!r}.")
 
 
 def stdlib_recipe() -> Recipe:

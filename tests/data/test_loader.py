@@ -1,3 +1,5 @@
+import json
+
 import datasets
 import numpy as np
 import pytest
@@ -213,7 +215,7 @@ def test_states_that_do_not_fit_are_refused():
     ("data", "options", "message"),
     [
         (rows(8), {"world_size": 3}, "batch_size 4 is no multiple of world_size 3"),
-        (rows(8), {"rank": 1}, "rank must be an integer from 0 to 0"),
+        (rows(8), {"rank": 1}, "rank must be an integer of at least 0 and below 1"),
         ([], {}, "no rows"),
         (iter(rows(8)), {}, "needs rows by number"),
         (datasets.DatasetDict(train=datasets.Dataset.from_list(rows(8))), {}, "Pass one split"),
@@ -224,3 +226,12 @@ def test_states_that_do_not_fit_are_refused():
 def test_bad_arguments_are_named(data, options, message):
     with pytest.raises(DataError, match=message):
         HFDataLoader(data, 4, **options)
+
+
+def test_numpy_integers_are_integers():
+    one, two = np.int64(1), np.int32(2)
+    loader = HFDataLoader([{}] * 8, two, seed=one, rank=one, world_size=two)
+    plain = HFDataLoader([{}] * 8, 2, seed=1, rank=1, world_size=2)
+    loader.reshuffle(two), plain.reshuffle(2)
+    assert next(loader)["prompt_id"] == next(plain)["prompt_id"]
+    assert json.dumps(loader.state_dict()) == json.dumps(plain.state_dict())

@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import constants
 
 from muon_optax.data import DataError, HFStream, OutageError, RetryPolicy, token_batches
-from muon_optax.data.retry import TransientError, with_retries
+from muon_optax.data.files.retry import TransientError, with_retries
 from tests.data.chaos import CARD, KINDS
 from tests.data.helpers import QUICK, assert_same, recipe, take, texts_of, write, write_shards
 from tests.fake_hub import Fault

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from muon_optax.data import HFStream
-from muon_optax.data.shares import WHOLE, deal
+from muon_optax.data.stream.shares import WHOLE, deal
 from tests.data.helpers import texts_of, write_shards
 
 

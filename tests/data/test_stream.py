@@ -155,5 +155,5 @@ def test_parquet_fetches_only_the_row_groups_and_columns_it_needs(hub):
     ],
 )
 def test_a_bad_option_is_named(tmp_path, options):
-    with pytest.raises(DataError, match=f"^{next(iter(options))} must be"):
+    with pytest.raises(DataError, match=f"^{next(iter(options))}(.0)? must be"):
         HFStream(tmp_path, **options)

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from muon_optax.data import state as data_state
+from muon_optax.data.stream import state as data_state
 from muon_optax.train import checkpoints, load_config, train
 from tests.train.helpers import column
 

@@ -1,20 +1,29 @@
 """From a source to the fixed list of files that it means."""
 
+import contextlib
 import dataclasses
 import hashlib
 import os
 import posixpath
 import re
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from muon_optax.data.errors import DataError
+from muon_optax._common.errors import DataError
 from muon_optax.data.files.local import LocalFolder
+from muon_optax.data.files.retry import RetryPolicy
 from muon_optax.data.files.store import DataFile, Store, excluded, find_all, is_glob, split_glob
-from muon_optax.data.formats import kind_of
-from muon_optax.data.recipe import FileFormat, Source
-from muon_optax.data.retry import RetryPolicy
+from muon_optax.data.formats.reader import (
+    READERS,
+    FileFormat,
+    OpenFile,
+    Reader,
+    is_companion,
+    kind_of,
+)
+from muon_optax.data.recipe import Source
 
 _HUB_PREFIX = "hf://datasets/"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -38,6 +47,24 @@ class Catalog:
         kind = self.format.kind or kind_of(file.name)
         assert kind is not None, "a catalog holds only files of a known format"
         return kind
+
+    @contextlib.contextmanager
+    def open(self, file: DataFile, stop: threading.Event) -> Iterator[Reader]:
+        """The reader of one of the files. Setting ``stop`` makes it give up any wait."""
+        with contextlib.ExitStack() as resources:
+            yield READERS[self.kind(file)](self._opened(file, stop, resources), resources)
+
+    def _opened(
+        self, file: DataFile, stop: threading.Event, resources: contextlib.ExitStack
+    ) -> OpenFile:
+        def sibling(suffix: str) -> OpenFile | None:
+            name = posixpath.splitext(file.name)[0] + suffix
+            beside = self.store.list(posixpath.dirname(name), deep=False)
+            found = next((other for other in beside if other.name == name), None)
+            return found and self._opened(found, stop, resources)
+
+        stream = resources.enter_context(self.store.open(file, stop))
+        return OpenFile(self.store.locate(file.name), file.size, stream, self.format, sibling)
 
 
 class Resolver:
@@ -145,7 +172,11 @@ def _select(store: Store, source: Source) -> tuple[list[DataFile], FileFormat]:
 def _catalog(
     source: Source, store: Store, files: list[DataFile], format: FileFormat, where: dict[str, Any]
 ) -> Catalog:
-    kept = tuple(file for file in dict.fromkeys(files) if not excluded(file.name, source.exclude))
+    kept = tuple(
+        file
+        for file in dict.fromkeys(files)
+        if not excluded(file.name, source.exclude) and not is_companion(file.name)
+    )
     unknown = [] if format.kind else [file.name for file in kept if not kind_of(file.name)]
     if unknown or not kept:
         problem = (
@@ -153,9 +184,10 @@ def _catalog(
             if unknown
             else f"{source.name} has no data files"
         )
+        known = ", ".join(f".{reader.suffixes[0]}" for reader in READERS.values())
         raise DataError(
-            f"{problem}. Names must end in .txt, .jsonl, .json, .csv, .tsv, .parquet or .arrow, "
-            'with or without .gz, .zst or .bz2; for others set format.kind, such as "text".'
+            f"{problem}. Names must end in one of {known}, with or without .gz, .zst or .bz2; "
+            'for others set format.kind, such as "text".'
         )
     listing = "".join(f"{name}\0{size}\0" for name, size in kept).encode(errors="surrogateescape")
     identity = where | {

@@ -20,9 +20,9 @@ import httpx2
 from huggingface_hub import constants, errors, get_session
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, parse_ratelimit_headers
 
-from muon_optax.data.errors import DataError
+from muon_optax._common.errors import DataError
+from muon_optax.data.files.retry import RetryPolicy, TransientError, with_retries
 from muon_optax.data.files.store import DataFile
-from muon_optax.data.retry import RetryPolicy, TransientError, with_retries
 
 T = TypeVar("T")
 

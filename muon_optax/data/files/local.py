@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from muon_optax.data.errors import DataError
+from muon_optax._common.errors import DataError
 from muon_optax.data.files.store import DataFile, excluded
 
 

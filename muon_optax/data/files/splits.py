@@ -13,10 +13,10 @@ from datasets.utils.metadata import MetadataConfigs
 from huggingface_hub import DatasetCardData
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
-from muon_optax.data.errors import DataError
+from muon_optax._common.errors import DataError
 from muon_optax.data.files.store import DataFile, Store, find_all, matching
-from muon_optax.data.formats import kind_of
-from muon_optax.data.recipe import FileFormat, Source
+from muon_optax.data.formats.reader import FileFormat, is_companion, kind_of
+from muon_optax.data.recipe import Source
 
 _log = logging.getLogger(__name__)
 
@@ -135,4 +135,5 @@ def _data_only(files: list[DataFile], source: Source) -> list[DataFile]:
 
 
 def _is_metadata(file: DataFile) -> bool:
-    return posixpath.basename(file.name) in (*conventions.FILES_TO_IGNORE, "state.json")
+    ignored = (*conventions.FILES_TO_IGNORE, "state.json")
+    return posixpath.basename(file.name) in ignored or is_companion(file.name)

@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple, Protocol
 
 from fsspec.utils import glob_translate
 
-from muon_optax.data.errors import DataError
+from muon_optax._common.errors import DataError
 
 
 class DataFile(NamedTuple):

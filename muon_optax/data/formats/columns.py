@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 from collections.abc import Iterable
 
-from muon_optax.data.errors import DataError
-from muon_optax.data.formats.decoding import Records
+from muon_optax._common.errors import DataError
+from muon_optax.data.formats.reader import Records
 
 # JSON has no schema: a column counts as present if one of a file's first rows has it.
 _SCHEMA_ROWS = 1000

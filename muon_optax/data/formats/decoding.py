@@ -1,29 +1,25 @@
 """From a file's bytes to clean text: decompressed, decoded, with no BOM and ``\\n`` line ends."""
 
 import codecs
-import dataclasses
+import contextlib
 import io
 import itertools
 import re
+import tempfile
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import pyarrow as pa
 from isal import igzip, isal_zlib
 
-from muon_optax.data.errors import DataError
-from muon_optax.data.formats import is_packed
-from muon_optax.data.recipe import FileFormat
+from muon_optax._common.errors import DataError
+from muon_optax.data.formats.reader import OpenFile, is_compressed
 
 # The most characters (or bytes of a columnar row) in one document: over twenty long novels.
 MAX_DOCUMENT = 2**26
 # Bytes in one request to a store, and in one piece of decoded text.
 FETCH_BYTES = 2**22
 _BLOCK_BYTES = 2**18
-
-Row = dict[str, Any]
-# Rows with their rising numbers, from 1: the line on which each starts, or its index.
-Records = Iterator[tuple[int, Row]]
 
 # What the decompressors and parsers raise about a damaged file.
 DAMAGE: tuple[Any, ...] = (OSError, EOFError, UnicodeError, isal_zlib.error, pa.ArrowException)
@@ -42,20 +38,9 @@ _BOMS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class OpenFile:
-    """A file being read, with its name as messages show it."""
-
-    name: str
-    stream: BinaryIO
-    format: FileFormat
-
-    def error(self, number: int, cause: str, unit: str = "line") -> DataError:
-        return DataError(f"{self.name}, {unit} {number}: {cause}")
-
-    def too_large(self, number: int, unit: str = "line") -> DataError:
-        cause = f"a document is over the limit of {MAX_DOCUMENT:,} characters. Cut it into parts."
-        return self.error(number, cause, unit)
+def too_large(file: OpenFile, number: int, unit: str = "line") -> DataError:
+    cause = f"a document is over the limit of {MAX_DOCUMENT:,} characters. Cut it into parts."
+    return file.error(number, cause, unit)
 
 
 class _Prefixed(io.RawIOBase):
@@ -76,10 +61,11 @@ class _Prefixed(io.RawIOBase):
 
 def byte_blocks(file: OpenFile) -> Iterator[bytes]:
     """The file's content, decompressed if its first bytes say so, whatever its name is."""
+    file.stream.seek(0)
     head = file.stream.read(FETCH_BYTES)
     if head.startswith(b"version https://git-lfs."):
         raise DataError(f"{file.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if not head and is_packed(file.name):
+    if not head and is_compressed(file.name):
         raise DataError(f"{file.name} is damaged: a compressed file is never empty.")
     stream: Any = _Prefixed(head, file.stream)
     codec = next((codec for codec, magic in _CODECS.items() if magic.match(head)), None)
@@ -90,6 +76,18 @@ def byte_blocks(file: OpenFile) -> Iterator[bytes]:
         stream = pa.CompressedInputStream(pa.PythonFile(stream, mode="r"), codec)
     while block := stream.read(_BLOCK_BYTES):
         yield block
+
+
+def seekable_content(file: OpenFile, resources: contextlib.ExitStack) -> BinaryIO:
+    """The file, or a decompressed temporary copy of it, for formats that need to seek."""
+    file.stream.seek(0)
+    # `.parquet.gz` is also what some call a plain file with compressed pages.
+    if not is_compressed(file.name) or file.stream.read(4) == b"PAR1":
+        return file.stream
+    copy = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    copy.writelines(byte_blocks(file))
+    copy.seek(0)
+    return cast(BinaryIO, copy)
 
 
 def text_blocks(file: OpenFile) -> Iterator[str]:
@@ -121,7 +119,7 @@ def lines(file: OpenFile) -> Iterator[str]:
         partial.append(first)
         length += len(first)
         if length > MAX_DOCUMENT:
-            raise file.too_large(done + 1)
+            raise too_large(file, done + 1)
         if others:
             last = others.pop()
             yield "".join(partial)

@@ -6,32 +6,42 @@ import re
 from collections.abc import Iterator
 
 from muon_optax.data.formats import decoding
-from muon_optax.data.formats.decoding import OpenFile, Records
+from muon_optax.data.formats.reader import OpenFile, Reader, Records, register
 
 _DELIMITERS = ",;\t|"
 _ADVICE = "Quote fields that hold the delimiter, or set format.delimiter or format.quoted."
 
 
-def read_delimited(file: OpenFile, after: int, usual: str) -> Records:
-    """The rows that start after line ``after``. ``usual`` is the extension's own delimiter."""
-    records = _records(file, usual)
-    header_line, names = next(records, (0, []))
-    names = [name.strip() for name in names]
-    named = [name for name in names if name]
-    if len(set(named)) < len(named):
-        twice = next(name for name in named if named.count(name) > 1)
-        raise file.error(header_line, f"the header has two columns {twice!r}. Rename one.")
-    for number, fields in records:
-        if len(fields) != len(names) and any(fields):
-            raise file.error(
-                number,
-                f"{len(fields)} fields, where the header on line {header_line} has {len(names)}. "
-                f"The header must come first. {_ADVICE}",
-            )
-        if number > after:
-            # Spreadsheets add columns with neither name nor content.
-            cells = enumerate(zip(names, fields, strict=False))
-            yield number, {name or f"Unnamed: {i}": v for i, (name, v) in cells if name or v}
+@register
+class CsvReader(Reader):
+    kind, suffixes, unit = "csv", ("csv",), "line"
+    usual_delimiter = ","
+
+    def rows(self, after: int, last: int | None, columns: list[str] | None) -> Records:
+        file = self.file
+        records = _records(file, self.usual_delimiter)
+        header_line, names = next(records, (0, []))
+        names = [name.strip() for name in names]
+        named = [name for name in names if name]
+        if len(set(named)) < len(named):
+            twice = next(name for name in named if named.count(name) > 1)
+            raise file.error(header_line, f"the header has two columns {twice!r}. Rename one.")
+        for number, fields in records:
+            if len(fields) != len(names) and any(fields):
+                raise file.error(
+                    number,
+                    f"{len(fields)} fields, where the header on line {header_line} has "
+                    f"{len(names)}. The header must come first. {_ADVICE}",
+                )
+            if number > after:
+                # Spreadsheets add columns with neither name nor content.
+                cells = enumerate(zip(names, fields, strict=False))
+                yield number, {name or f"Unnamed: {i}": v for i, (name, v) in cells if name or v}
+
+
+@register
+class TsvReader(CsvReader):
+    kind, suffixes, usual_delimiter = "tsv", ("tsv",), "\t"
 
 
 def _records(file: OpenFile, usual: str) -> Iterator[tuple[int, list[str]]]:
@@ -52,7 +62,7 @@ def _records(file: OpenFile, usual: str) -> Iterator[tuple[int, list[str]]]:
         nonlocal length
         for line in itertools.chain([header], lines):
             if (length := length + len(line) + 1) > decoding.MAX_DOCUMENT:
-                raise file.too_large(number)
+                raise decoding.too_large(file, number)
             yield line + "\n"
 
     # This limit is process-wide and has no scoped form, so it is only ever raised.

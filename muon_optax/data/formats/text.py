@@ -3,18 +3,24 @@
 import itertools
 
 from muon_optax.data.formats import decoding
-from muon_optax.data.formats.decoding import OpenFile, Records
+from muon_optax.data.formats.reader import OpenFile, Reader, Records, register
 
 
-def read_text(file: OpenFile, after: int) -> Records:
-    """The rows that start after line ``after``. Blank lines alone make no row."""
-    if file.format.sample_by in (None, "line"):
-        for number, line in itertools.islice(enumerate(decoding.lines(file), 1), after, None):
-            if line and not line.isspace():
-                yield number, {"text": line}
-    else:
-        read = _paragraphs if file.format.sample_by == "paragraph" else _document
-        yield from (record for record in read(file) if record[0] > after)
+@register
+class TextReader(Reader):
+    """Blank lines alone make no row."""
+
+    kind, suffixes, unit = "text", ("txt", "text"), "line"
+
+    def rows(self, after: int, last: int | None, columns: list[str] | None) -> Records:
+        file = self.file
+        if file.format.sample_by in (None, "line"):
+            for number, line in itertools.islice(enumerate(decoding.lines(file), 1), after, None):
+                if line and not line.isspace():
+                    yield number, {"text": line}
+        else:
+            read = _paragraphs if file.format.sample_by == "paragraph" else _document
+            yield from (record for record in read(file) if record[0] > after)
 
 
 def _paragraphs(file: OpenFile) -> Records:
@@ -25,7 +31,7 @@ def _paragraphs(file: OpenFile) -> Records:
         if line.strip():
             paragraph.append(line)
             if (length := length + len(line) + 1) > decoding.MAX_DOCUMENT:
-                raise file.too_large(start)
+                raise decoding.too_large(file, start)
         elif paragraph:
             yield start, {"text": "\n".join(paragraph)}
             paragraph, length = [], 0
@@ -36,6 +42,6 @@ def _document(file: OpenFile) -> Records:
     for block in decoding.text_blocks(file):
         blocks.append(block)
         if (length := length + len(block)) > decoding.MAX_DOCUMENT:
-            raise file.too_large(1)
+            raise decoding.too_large(file, 1)
     if (text := "".join(blocks)).strip():
         yield 1, {"text": text}

@@ -17,10 +17,10 @@ from muon_optax.data import (
     StateError,
     load_tokenizer,
     merge_states,
-    pipeline,
     stdlib_recipe,
     token_batches,
 )
+from muon_optax.data.tokens import pipeline
 from tests.data.helpers import (
     EOS,
     MASK,
@@ -153,9 +153,9 @@ def test_a_source_takes_paths_and_lone_patterns(tmp_path):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Recipe(Source("a.txt")), "train must be a tuple of Sources"),
-        (lambda: Recipe((Source("a.txt"),), eval=("b.txt",)), "eval must be a tuple of Sources"),
-        (lambda: Source(None), "path must be a string or a list of strings"),
+        (lambda: Recipe(Source("a.txt")), "train must be a list"),
+        (lambda: Recipe((Source("a.txt"),), eval=("b.txt",)), r"eval\.0 must be a Source"),
+        (lambda: Source(None), "path must be a string or a list"),
         (lambda: Source("a", data_files={"train": "b"}), "data_files must be a string or a list"),
         (lambda: Source("a", format="csv"), "format must be a FileFormat"),
     ],
@@ -372,7 +372,7 @@ def test_states_that_do_not_fit_are_refused_with_the_difference(tmp_path, path):
         ({"batch_size": 0}, "batch_size must be an integer of at least 1"),
         ({"batch_size": 6}, "batch_size 6 must be a multiple of the recipe's 4 readers"),
         ({"hosts": 3}, "batch of 8 cannot be divided among 3 hosts"),
-        ({"host": 2, "hosts": 2}, "host must be an integer from 0 to 1"),
+        ({"host": 2, "hosts": 2}, "host must be an integer of at least 0 and below 2"),
         ({"objective": "mlm"}, "objective must be"),
         ({"mask_rate": 0}, "mask_rate must be"),
         ({"batch_size": 4, "sharding": jax.P("a")}, "batch of 4 sequences of 32 does not divide"),

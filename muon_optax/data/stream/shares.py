@@ -1,4 +1,4 @@
-"""How a dataset's files are dealt out to readers.
+"""How a dataset's files are dealt out to readers, and put in seeded orders.
 
 The files are laid end to end and cut into equal lengths, one for each reader. A cut that falls
 near the edge of a file moves there, so with enough files each has one reader. Any other cut
@@ -8,7 +8,11 @@ divides the file's rows. Equal lengths matter: a reader with less data would rep
 import bisect
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
 
 # A part of a file is a range within [0, WHOLE).
 WHOLE = 2**32
@@ -50,3 +54,13 @@ def deal(sizes: Sequence[int], reader: int = 0, readers: int = 1) -> list[Share]
         start, end = (min(max(at - edges[file], 0), size) * WHOLE // size for at in (low, high))
         shares.append(Share(file, start, end, readers))
     return shares
+
+
+def permutation(size: int, *key: int) -> np.ndarray:
+    """An order of ``range(size)`` that only ``key`` decides."""
+    # NumPy promises a stable stream for its bit generators, but not for `Generator.permutation`.
+    return np.argsort(np.random.PCG64(key).random_raw(size), kind="stable")
+
+
+def shuffled(items: Sequence[T], *key: int) -> list[T]:
+    return [items[i] for i in permutation(len(items), *key)]

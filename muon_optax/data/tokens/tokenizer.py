@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from muon_optax.data.errors import DataError
+from muon_optax._common.errors import DataError
 
 _CONFIG = "tokenizer_config.json"
 _EOS_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")

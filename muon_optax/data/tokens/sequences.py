@@ -1,37 +1,23 @@
 """One reader's sequences from one source: read, tokenize, pack and shuffle, epoch after epoch."""
 
 import dataclasses
+import functools
 import logging
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import grain
-import numpy as np
 
-from muon_optax.data.documents import Tokenize
-from muon_optax.data.errors import DataError
+from muon_optax._common.errors import DataError
 from muon_optax.data.files.catalog import Catalog
 from muon_optax.data.formats.columns import Columns
-from muon_optax.data.rows import Pass, RowIterator
-from muon_optax.data.shares import deal
-from muon_optax.data.shuffling import shuffled
-from muon_optax.data.state import State, fitted
-
-Packed = dict[str, np.ndarray]
+from muon_optax.data.stream.rows import Pass, RowIterator
+from muon_optax.data.stream.shares import deal, shuffled
+from muon_optax.data.stream.state import State
+from muon_optax.data.tokens.grain_adapter import Arrays, fitted, pack_and_shuffle
+from muon_optax.data.tokens.objectives import Holdout, Objective
 
 _log = logging.getLogger(__name__)
-
-
-class FromFactory(grain.IterDataset[Any]):
-    """The dataset whose iterators ``make`` returns."""
-
-    def __init__(self, make: Callable[[], grain.DatasetIterator[Any]]) -> None:
-        super().__init__()
-        self._make = make
-
-    def __iter__(self) -> grain.DatasetIterator[Any]:
-        return self._make()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,14 +26,15 @@ class Packing:
 
     catalog: Catalog
     columns: Columns
-    tokenize: Tokenize
+    objective: Objective
+    holdout: Holdout
     seq_len: int
     window: int
     key: tuple[int, ...]
     repeat: bool
 
 
-class SequenceIterator(grain.DatasetIterator[Packed]):
+class SequenceIterator(grain.DatasetIterator[Arrays]):
     """Packed sequences. An epoch holds each of the reader's tokens once, and pads only its last.
 
     Nothing is read before the first ``next``, so a resume happens in the prefetching thread.
@@ -59,9 +46,9 @@ class SequenceIterator(grain.DatasetIterator[Packed]):
         # `borrowing` marks a reader whose own share is empty, and which reads everything instead.
         self._state: State = {"epoch": 0, "borrowing": False, "skipped": 0, "within": None}
         self._skipped_before = 0
-        self._open: tuple[RowIterator, grain.DatasetIterator[Packed]] | None = None
+        self._open: tuple[RowIterator, grain.DatasetIterator[Arrays]] | None = None
 
-    def __next__(self) -> Packed:
+    def __next__(self) -> Arrays:
         while True:
             fresh = self._open is None and self._state["within"] is None
             rows, sequences = self._open = self._open or self._open_epoch()
@@ -92,42 +79,37 @@ class SequenceIterator(grain.DatasetIterator[Packed]):
     def _borrow(self) -> None:
         name = self._packing.catalog.name
         if self._state["borrowing"] or self._readers == 1:
-            held = ", once some are held out" if self._packing.tokenize.holdout else ""
+            held = ", once some are held out" if self._packing.holdout.share else ""
             raise DataError(f"{name} has no documents to train on{held}.")
         _log.warning("%s has no documents for reader %d, which reads all.", name, self._reader)
         self._state["borrowing"] = True
 
-    def _open_epoch(self) -> tuple[RowIterator, grain.DatasetIterator[Packed]]:
+    def _open_epoch(self) -> tuple[RowIterator, grain.DatasetIterator[Arrays]]:
         packing, epoch = self._packing, self._state["epoch"]
         key = (*packing.key, self._reader, epoch)
         sizes = [file.size for file in packing.catalog.files]
         part = () if self._state["borrowing"] else (self._reader, self._readers)
         shares = shuffled(deal(sizes, *part), *key)
+        document = functools.partial(packing.objective.document, holdout=packing.holdout)
         rows = RowIterator(
-            Pass(packing.catalog, shares, epoch, packing.columns, self._stop, packing.tokenize)
+            Pass(packing.catalog, shares, epoch, packing.columns, self._stop, document)
         )
-        packed = grain.experimental.ConcatThenSplitIterDataset(
-            FromFactory(lambda: rows), length_struct={"pairs": packing.seq_len}
-        )
-        # Grain's WindowShuffleIterDataset takes some 25 ms a window, however small the window is.
-        windows = packed.batch(packing.window, batch_fn=list).map_with_index(
-            lambda index, window: shuffled(window, *key, index + 1)
-        )
-        sequences = grain.experimental.FlatMapIterDataset(windows, _Flatten()).__iter__()
+        lengths = dict.fromkeys(packing.objective.features, packing.seq_len)
+        sequences = pack_and_shuffle(rows, lengths, packing.window, key)
         if self._state["within"] is not None:
             sequences.set_state(self._state["within"])
         self._skipped_before = self._state["skipped"] - rows.skipped
         return rows, sequences
 
 
-class RoundRobin(grain.DatasetIterator[Packed]):
+class RoundRobin(grain.DatasetIterator[Arrays]):
     """Takes from each iterator in turn until all have ended. Grain's mix stops at the first."""
 
-    def __init__(self, parents: Sequence[grain.DatasetIterator[Packed]]) -> None:
+    def __init__(self, parents: Sequence[grain.DatasetIterator[Arrays]]) -> None:
         super().__init__(parents)
         self._index = 0
 
-    def __next__(self) -> Packed:
+    def __next__(self) -> Arrays:
         for _ in self._parents:
             parent = self._parents[self._index % len(self._parents)]
             self._index += 1
@@ -142,8 +124,3 @@ class RoundRobin(grain.DatasetIterator[Packed]):
         for parent, saved in zip(self._parents, state["parents"], strict=True):
             parent.set_state(saved)
         self._index = state["index"]
-
-
-class _Flatten(grain.experimental.FlatMapTransform):
-    def flat_map(self, element: Sequence[Packed]) -> Sequence[Packed]:
-        return element

@@ -3,14 +3,19 @@
 import dataclasses
 import itertools
 import logging
-import math
 import random
 import threading
 from collections.abc import Callable
 from concurrent import futures
 from typing import TypeVar
 
-from muon_optax.data.errors import DataError, OutageError, check_int
+from muon_optax._common.checks import (
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    check_fields,
+)
+from muon_optax._common.errors import DataError, OutageError
 
 T = TypeVar("T")
 
@@ -34,18 +39,13 @@ class RetryPolicy:
             ``HF_HUB_DOWNLOAD_TIMEOUT``, which is 10 unless set.
     """
 
-    max_retries: int = 8
-    initial_delay: float = 1.0
-    max_delay: float = 60.0
-    timeout: float | None = None
+    max_retries: NonNegativeInt = 8
+    initial_delay: NonNegativeFloat = 1.0
+    max_delay: NonNegativeFloat = 60.0
+    timeout: PositiveFloat | None = None
 
     def __post_init__(self) -> None:
-        check_int("max_retries", self.max_retries, 0)
-        for name in ("initial_delay", "max_delay"):
-            if not 0 <= getattr(self, name) < math.inf:
-                raise DataError(f"{name} must be 0 or more seconds, not {getattr(self, name)!r}.")
-        if self.timeout is not None and not 0 < self.timeout < math.inf:
-            raise DataError(f"timeout must be more than 0 seconds, not {self.timeout!r}.")
+        check_fields(self, DataError)
 
 
 class TransientError(Exception):

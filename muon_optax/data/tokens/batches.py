@@ -3,19 +3,21 @@
 import json
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import grain
 import jax
 
-from muon_optax.data.errors import DataError, StateError, check_int
+from muon_optax._common.checks import (
+    NonNegativeInt,
+    PositiveInt,
+    Range,
+    check,
+)
+from muon_optax._common.errors import DataError, StateError
 from muon_optax.data.files.catalog import Catalog, Resolver
-from muon_optax.data.pipeline import Pipeline, skipped_rows
-from muon_optax.data.placement import place
-from muon_optax.data.prefetch import Prefetcher
 from muon_optax.data.recipe import Recipe
-from muon_optax.data.state import (
-    MisfitError,
+from muon_optax.data.stream.state import (
     State,
     check_counts,
     check_header,
@@ -23,7 +25,11 @@ from muon_optax.data.state import (
     damage_reported,
     make_state,
 )
-from muon_optax.data.tokenizer import Tokenizer, load_tokenizer
+from muon_optax.data.tokens.grain_adapter import MisfitError, Prefetcher, skipped_rows
+from muon_optax.data.tokens.objectives import OBJECTIVES, ObjectiveOptions
+from muon_optax.data.tokens.pipeline import Pipeline
+from muon_optax.data.tokens.placement import place
+from muon_optax.data.tokens.tokenizer import Tokenizer, load_tokenizer
 
 _KIND = "token_batches"
 
@@ -69,19 +75,12 @@ def token_batches(
         hosts: The number of hosts.
         tokenizer: One that is already loaded, in place of the recipe's.
     """
-    check_int("batch_size", batch_size, 1)
-    check_int("seq_len", seq_len, 1)
-    check_int("seed", seed, 0)
-    if objective not in ("causal", "masked"):
-        raise DataError(f'objective must be "causal" or "masked", not {objective!r}.')
-    if not 0 < mask_rate <= 1:
-        raise DataError(f"mask_rate must be above 0 and at most 1, not {mask_rate!r}.")
+    batch_size = check("batch_size", batch_size, PositiveInt, DataError)
+    seq_len = check("seq_len", seq_len, PositiveInt, DataError)
+    seed = check("seed", seed, NonNegativeInt, DataError)
+    objective = check("objective", objective, Literal[*OBJECTIVES], DataError)
+    mask_rate = check("mask_rate", mask_rate, Annotated[float, Range(above=0, most=1)], DataError)
     tokenizer = tokenizer or load_tokenizer(recipe.tokenizer)
-    if objective == "masked" and tokenizer.mask_id is None:
-        raise DataError(
-            f"The masked objective needs a mask token, and the tokenizer {recipe.tokenizer} has "
-            "none. Use one that has, such as BERT's."
-        )
     return _TokenBatches(
         Pipeline(
             recipe,
@@ -89,7 +88,9 @@ def token_batches(
             place((batch_size, seq_len), sharding, host, hosts),
             seed=0 if evaluation else seed,
             evaluation=evaluation,
-            mask_rate=mask_rate if objective == "masked" else None,
+            objective=OBJECTIVES[objective](
+                ObjectiveOptions(tokenizer, recipe.tokenizer, mask_rate)
+            ),
         )
     )
 

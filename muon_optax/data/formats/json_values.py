@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from muon_optax.data.formats import decoding
-from muon_optax.data.formats.decoding import OpenFile, Records, Row
+from muon_optax.data.formats.reader import OpenFile, Reader, Records, Row, register
 
 # Files that were joined with `cat` have a BOM in the middle.
 _SPACE = " \t\n\ufeff"
@@ -16,27 +16,37 @@ _OPEN_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+\\?\Z', re.DOTALL)
 _decode = json.JSONDecoder().raw_decode
 
 
-def read_jsonl(file: OpenFile, after: int) -> Records:
-    """The rows after line ``after``."""
-    for number, line in itertools.islice(enumerate(decoding.lines(file), 1), after, None):
-        if line := line.strip(_SPACE):
-            try:
-                value, end = _decode(line)
-                if end < len(line):
-                    raise json.JSONDecodeError("Extra data", line, end)
-            except (ValueError, RecursionError) as error:
-                raise file.error(
-                    number,
-                    f"{_invalid(error)} JSON Lines has one value a line; for a list, or values "
-                    'that span lines, set format.kind to "json".',
-                ) from error
-            yield number, value if type(value) is dict else _as_row(value, file, number, "line")
+@register
+class JsonLinesReader(Reader):
+    kind, suffixes, unit = "jsonl", ("jsonl", "ndjson"), "line"
+
+    def rows(self, after: int, last: int | None, columns: list[str] | None) -> Records:
+        file = self.file
+        for number, line in itertools.islice(enumerate(decoding.lines(file), 1), after, None):
+            if line := line.strip(_SPACE):
+                try:
+                    value, end = _decode(line)
+                    if end < len(line):
+                        raise json.JSONDecodeError("Extra data", line, end)
+                except (ValueError, RecursionError) as error:
+                    raise file.error(
+                        number,
+                        f"{_invalid(error)} JSON Lines has one value a line; for a list, or values "
+                        'that span lines, set format.kind to "json".',
+                    ) from error
+                yield number, value if type(value) is dict else _as_row(value, file, number, "line")
 
 
-def read_json(file: OpenFile, after: int) -> Records:
-    """The rows after the first ``after``, without ever holding the whole file."""
-    for number, value in itertools.islice(enumerate(_Scanner(file).rows(), 1), after, None):
-        yield number, _as_row(value, file, number, "row")
+@register
+class JsonReader(Reader):
+    """Never holds the whole file."""
+
+    kind, suffixes = "json", ("json",)
+
+    def rows(self, after: int, last: int | None, columns: list[str] | None) -> Records:
+        file = self.file
+        for number, value in itertools.islice(enumerate(_Scanner(file).rows(), 1), after, None):
+            yield number, _as_row(value, file, number, "row")
 
 
 def _as_row(value: Any, file: OpenFile, number: int, unit: str) -> Row:
@@ -131,7 +141,7 @@ class _Scanner:
         """Doubles the unread text, so that a long value is parsed only a few times."""
         unread = len(self._text) - self._at
         if unread > decoding.MAX_DOCUMENT:
-            raise self._file.too_large(self._line(self._at))
+            raise decoding.too_large(self._file, self._line(self._at))
         wanted, blocks = min(unread, decoding.MAX_DOCUMENT - unread), []
         for block in self._blocks:
             blocks.append(block)

@@ -4,15 +4,27 @@ import hashlib
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, SupportsIndex
+from typing import Annotated, Any, SupportsIndex
 
 import numpy as np
 from jax.experimental import multihost_utils
 
-from muon_optax.data.errors import DataError, check_int
-from muon_optax.data.formats.decoding import Row
-from muon_optax.data.order import EpochOrder
-from muon_optax.data.state import State, check_counts, check_header, check_settings, make_state
+from muon_optax._common.checks import (
+    NonNegativeInt,
+    PositiveInt,
+    Range,
+    check,
+)
+from muon_optax._common.errors import DataError
+from muon_optax.data.formats.reader import Row
+from muon_optax.data.stream.shares import permutation
+from muon_optax.data.stream.state import (
+    State,
+    check_counts,
+    check_header,
+    check_settings,
+    make_state,
+)
 
 _KIND = "HFDataLoader"
 
@@ -56,10 +68,10 @@ class HFDataLoader:
         shuffle: bool = True,
         collator: Callable[[list[Row]], Mapping[str, Any]] | None = None,
     ) -> None:
-        check_int("batch_size", batch_size, 1)
-        check_int("seed", seed, 0)
-        check_int("world_size", world_size, 1)
-        check_int("rank", rank, 0, world_size)
+        batch_size = check("batch_size", batch_size, PositiveInt, DataError)
+        seed = check("seed", seed, NonNegativeInt, DataError)
+        world_size = check("world_size", world_size, PositiveInt, DataError)
+        rank = check("rank", rank, Annotated[int, Range(least=0, below=world_size)], DataError)
         if batch_size % world_size:
             raise DataError(f"batch_size {batch_size} is no multiple of world_size {world_size}.")
         self.global_batch_size, self.rank_batch_size = batch_size, batch_size // world_size
@@ -68,7 +80,7 @@ class HFDataLoader:
         self._own = slice(rank * self.rank_batch_size, (rank + 1) * self.rank_batch_size)
         self._automatic_reshuffle, self._drop_last = automatic_reshuffle, drop_last
         self._collator = collator or _collate
-        self._order = EpochOrder(len(self._indices), seed if shuffle else None)
+        self._order = _EpochOrder(len(self._indices), seed if shuffle else None)
         self._settings = {
             "rows": len(self._indices),
             "indices": hashlib.sha256(self._indices.astype("<i8").tobytes()).hexdigest()[:16],
@@ -113,7 +125,7 @@ class HFDataLoader:
     def reshuffle(self, epoch: int | None = None) -> None:
         """Starts ``epoch``, by default the next. Naming the current one keeps the place in it."""
         epoch = self.epoch + 1 if epoch is None else epoch
-        check_int("epoch", epoch, 0)
+        epoch = check("epoch", epoch, NonNegativeInt, DataError)
         if epoch != self.epoch:
             self._order.start(epoch)
 
@@ -216,6 +228,46 @@ class HFDataLoader:
         if first == end:
             raise DataError(f"No row has the dataset_index {index}.")
         return self._by_index[first:end]
+
+
+class _EpochOrder:
+    """A seeded order of all rows, excluded ones too, so that excluding moves no other row.
+
+    Attributes:
+        epoch: Which order this is.
+        position: How many rows of the order are behind, whether taken or excluded.
+        batches: How many batches were taken from it.
+        excluded: For each row, whether it is passed over.
+    """
+
+    def __init__(self, size: int, seed: int | None) -> None:
+        self._seed = seed
+        self.excluded = np.zeros(size, bool)
+        self.start(0)
+
+    def start(self, epoch: int) -> None:
+        size = len(self.excluded)
+        self._rows = np.arange(size) if self._seed is None else permutation(size, self._seed, epoch)
+        self.epoch = epoch
+        self.rewind()
+
+    def rewind(self) -> None:
+        self.position = self.batches = 0
+
+    def remaining(self) -> int:
+        return int(np.count_nonzero(~self.excluded[self._rows[self.position :]]))
+
+    def upcoming(self, count: int) -> tuple[np.ndarray, int]:
+        """The next ``count`` rows, or all that are left, and the position after them."""
+        span = count
+        while True:
+            ahead = self._rows[self.position : self.position + span]
+            places = np.flatnonzero(~self.excluded[ahead])[:count]
+            if len(places) == count:
+                return ahead[places], self.position + int(places[-1]) + 1
+            if len(ahead) < span:
+                return ahead[places], len(self._rows)
+            span *= 2
 
 
 def _dataset_indices(dataset: Any) -> np.ndarray:

@@ -1,16 +1,21 @@
 """Which rows of a global batch a host supplies, and their way to its devices."""
 
 import dataclasses
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import numpy as np
 
-from muon_optax.data.errors import DataError, check_int
+from muon_optax._common.checks import (
+    PositiveInt,
+    Range,
+    check,
+)
+from muon_optax._common.errors import DataError
 
 
 @dataclasses.dataclass(frozen=True)
-class Placement:
+class HostRows:
     """This host's ``rows`` of a global batch of ``shape``, in rising order."""
 
     shape: tuple[int, int]
@@ -33,15 +38,15 @@ class Placement:
 
 def place(
     shape: tuple[int, int], sharding: jax.sharding.Sharding | None, host: int, hosts: int
-) -> Placement:
+) -> HostRows:
     """With a sharding, the rows that this process's devices hold; else an equal run of them."""
-    check_int("hosts", hosts, 1)
-    check_int("host", host, 0, hosts)
+    hosts = check("hosts", hosts, PositiveInt, DataError)
+    host = check("host", host, Annotated[int, Range(least=0, below=hosts)], DataError)
     rows = np.arange(shape[0])
     if sharding is None:
         if shape[0] % hosts:
             raise DataError(f"A batch of {shape[0]} cannot be divided among {hosts} hosts.")
-        return Placement(shape, np.split(rows, hosts)[host], None)
+        return HostRows(shape, np.split(rows, hosts)[host], None)
     if hosts not in (1, jax.process_count()):
         raise DataError(
             f"hosts is {hosts}, but JAX has {jax.process_count()} processes. With a sharding, "
@@ -56,4 +61,4 @@ def place(
         ) from error
     indices = sharding.addressable_devices_indices_map(shape).values()
     held = [rows[index[0]] for index in indices if index is not None]
-    return Placement(shape, np.unique(np.concatenate(held)), sharding)
+    return HostRows(shape, np.unique(np.concatenate(held)), sharding)

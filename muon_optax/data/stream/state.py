@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from muon_optax.data.errors import StateError
+from muon_optax._common.errors import StateError
 
 VERSION = 1
 
@@ -46,28 +46,6 @@ def check_settings(saved: Any, current: Mapping[str, Any]) -> None:
             "The state belongs to other data: " + "; ".join(differences) + ". "
             "Go back to the data and settings it was saved with, or start afresh."
         )
-
-
-def fitted(saved: Any, fresh: Any, name: str) -> Any:
-    """A copy of an iterator's ``saved`` state, which must be laid out like a ``fresh`` one.
-
-    Grain ignores keys that it does not know. And its packer drops a document unless the tuples
-    that JSON made into lists are tuples again. Where ``fresh`` has None, anything may stand.
-    """
-    if isinstance(fresh, dict):
-        if isinstance(saved, dict) and saved.keys() == fresh.keys():
-            return {key: fitted(saved[key], fresh[key], key) for key in fresh}
-    elif isinstance(fresh, list | tuple):
-        if isinstance(saved, list | tuple) and len(saved) == len(fresh):
-            return type(fresh)(fitted(s, f, name) for s, f in zip(saved, fresh, strict=True))
-    elif fresh is None or type(saved) is type(fresh):
-        return saved
-    found, wanted = (sorted(x) if isinstance(x, dict) else x for x in (saved, fresh))
-    raise MisfitError(f"its {name} has {found!r:.200}, where a new one has {wanted!r:.200}")
-
-
-class MisfitError(Exception):
-    """A saved state is not laid out like a fresh one."""
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """One pass over a reader's share of the files, with a cursor that survives any error."""
 
 import dataclasses
-import functools
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -9,28 +8,16 @@ from typing import Any
 
 import grain
 
-from muon_optax.data.errors import DataError, StateError
+from muon_optax._common.errors import DataError, StateError
 from muon_optax.data.files.catalog import Catalog
-from muon_optax.data.formats import columnar
+from muon_optax.data.files.retry import Stopped
 from muon_optax.data.formats.columns import Columns, select
-from muon_optax.data.formats.decoding import DAMAGE, OpenFile, Records, Row
-from muon_optax.data.formats.delimited import read_delimited
-from muon_optax.data.formats.json_rows import read_json, read_jsonl
-from muon_optax.data.formats.plain import read_text
-from muon_optax.data.retry import Stopped
-from muon_optax.data.shares import WHOLE, Share
-from muon_optax.data.state import State, check_counts
+from muon_optax.data.formats.decoding import DAMAGE
+from muon_optax.data.formats.reader import Reader, Records, Row
+from muon_optax.data.stream.shares import WHOLE, Share
+from muon_optax.data.stream.state import State, check_counts
 
 _log = logging.getLogger(__name__)
-
-_READERS: dict[str, Callable[[OpenFile, int], Records]] = {
-    "text": read_text,
-    "jsonl": read_jsonl,
-    "json": read_json,
-    "csv": functools.partial(read_delimited, usual=","),
-    "tsv": functools.partial(read_delimited, usual="\t"),
-    "arrow": columnar.read_arrow,
-}
 
 
 @dataclasses.dataclass
@@ -62,17 +49,13 @@ class Pass:
         while cursor.shard < len(shares):
             share = shares[cursor.shard]
             data = self.catalog.files[share.file]
-            with store.open(data, self.stop) as stream:
-                file = OpenFile(store.locate(data.name), stream, self.catalog.format)
-                if (kind := self.catalog.kind(data)) == "parquet":
-                    yield from self._parquet(cursor, file, share)
-                else:
-                    yield from self._sequential(cursor, file, share, kind)
+            with self.catalog.open(data, self.stop) as reader:
+                yield from self._deliver(cursor, reader, *self._records(cursor, reader, share))
             # Opening checks the size: a file cut while it was read would only have ended early.
             store.open(data, self.stop).close()
             # Among files that are one document each, such as source code, empty ones are usual.
             if cursor.row == 0 and share.whole and self.catalog.format.sample_by != "document":
-                self._report(f"{file.name} has no rows.")
+                self._report(f"{reader.file.name} has no rows.")
             cursor.shard, cursor.row, cursor.seen = cursor.shard + 1, 0, 0
             if cursor.shard == len(shares) and cursor.skipped:
                 self._report(f"Skipped {cursor.skipped} empty rows of {self.catalog.name}.")
@@ -81,44 +64,30 @@ class Pass:
         if self.epoch == 0:  # Later epochs would only say it again.
             _log.warning("%s", message)
 
-    def _parquet(self, cursor: _Cursor, file: OpenFile, share: Share) -> Iterator[Any]:
-        with columnar.open_parquet(file) as parquet:
-            first, last = 0, parquet.metadata.num_rows
-            if parquet.num_row_groups >= share.readers:
-                # Taking a run of rows, in place of every nth, fetches only their row groups.
-                first, last = last * share.start // WHOLE, last * share.end // WHOLE
-                share = Share(share.file)
-            present = parquet.schema_arrow.names
-            spelling = self.columns.match(present, file.name) if self.columns else None
-            names = list(spelling.values()) if spelling else None
-            records = columnar.read_parquet(file, parquet, names, max(first, cursor.row), last)
-            yield from self._deliver(cursor, records, spelling, file, share, "row")
-
-    def _sequential(
-        self, cursor: _Cursor, file: OpenFile, share: Share, kind: str
-    ) -> Iterator[Any]:
-        read, after, spelling = _READERS[kind], cursor.row, None
-        # Columns are always chosen from the top, so that a resumed reader chooses the same.
-        records = read(file, 0 if self.columns else after)
-        if self.columns:
-            spelling, records = self.columns.sniff(records, file.name)
+    def _records(self, cursor: _Cursor, reader: Reader, share: Share) -> tuple[Records, Share]:
+        """The wanted columns of the rows after the cursor, and this reader's share of those."""
+        after, last, name = cursor.row, None, reader.file.name
+        if (rows := reader.divisible_rows(share.readers)) is not None:
+            after, last = max(after, rows * share.start // WHOLE), rows * share.end // WHOLE
+            share = Share(share.file)
+        if self.columns is None:
+            return reader.rows(after, last, None), share
+        if (schema := reader.schema()) is not None:
+            spelling = self.columns.match(schema, name)
+            records = reader.rows(after, last, list(spelling.values()))
+        else:
+            # Columns are always chosen from the top, so that a resumed reader chooses the same.
+            spelling, records = self.columns.sniff(reader.rows(0, last, None), name)
             if after:
-                file.stream.seek(0)
-                records = read(file, after)
-        unit = "row" if kind in ("json", "arrow") else "line"
-        return self._deliver(cursor, records, spelling, file, share, unit)
+                records = reader.rows(after, last, None)
+        return select(records, spelling), share
 
     def _deliver(
-        self,
-        cursor: _Cursor,
-        records: Records,
-        spelling: dict[str, str] | None,
-        file: OpenFile,
-        share: Share,
-        unit: str,
+        self, cursor: _Cursor, reader: Reader, records: Records, share: Share
     ) -> Iterator[Any]:
+        file, unit = reader.file, reader.unit
         convert, whole, stopped = self.convert, share.whole, self.stop.is_set
-        for number, row in select(records, spelling) if spelling else records:
+        for number, row in records:
             if stopped():
                 raise Stopped
             if _is_empty(row):

@@ -4,19 +4,31 @@ import itertools
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, cast
 
 import grain
 
-from muon_optax.data.errors import DataError, as_strings, check_int
+from muon_optax._common.checks import (
+    NonNegativeInt,
+    PositiveInt,
+    Range,
+    check,
+)
+from muon_optax._common.errors import DataError
 from muon_optax.data.files.catalog import Catalog, Resolver
+from muon_optax.data.files.retry import RetryPolicy
 from muon_optax.data.formats.columns import Columns
-from muon_optax.data.formats.decoding import Row
-from muon_optax.data.recipe import FileFormat, Source
-from muon_optax.data.retry import RetryPolicy
-from muon_optax.data.rows import Pass, RowIterator
-from muon_optax.data.shares import deal
-from muon_optax.data.shuffling import shuffled
-from muon_optax.data.state import State, check_counts, check_header, check_settings, make_state
+from muon_optax.data.formats.reader import FileFormat, Row
+from muon_optax.data.recipe import Source
+from muon_optax.data.stream.rows import Pass, RowIterator
+from muon_optax.data.stream.shares import deal, shuffled
+from muon_optax.data.stream.state import (
+    State,
+    check_counts,
+    check_header,
+    check_settings,
+    make_state,
+)
 
 _KIND = "HFStream"
 
@@ -65,26 +77,22 @@ class HFStream(grain.IterDataset[Row]):
         readers: int = 1,
     ) -> None:
         super().__init__()
-        check_int("readers", readers, 1)
-        check_int("reader", reader, 0, readers)
-        if seed is not None:
-            check_int("seed", seed, 0)
-        if epochs is not None:
-            check_int("epochs", epochs, 1)
+        readers = check("readers", readers, PositiveInt, DataError)
+        reader = check("reader", reader, Annotated[int, Range(least=0, below=readers)], DataError)
+        seed = check("seed", seed, NonNegativeInt | None, DataError)
+        epochs = check("epochs", epochs, PositiveInt | None, DataError)
+        retry = check("retry", retry, RetryPolicy, DataError)
+        columns = check("columns", columns, str | tuple[str, ...] | None, DataError)
+        if columns == ():
+            raise DataError("columns must be one or more names, or None for all.")
         if isinstance(data_files, Mapping):
             if split not in data_files:
                 raise DataError(f"data_files has no split {split!r}: {', '.join(data_files)}.")
             data_files, split = data_files[split], "train"
-        source = Source(
-            as_strings("path", path),
-            config,
-            split,
-            revision,
-            None if data_files is None else as_strings("data_files", data_files),
-            exclude=as_strings("exclude", exclude) if exclude else (),
-            format=format,
-        )
-        self._columns = None if columns is None else Columns(as_strings("columns", columns))
+        fields: tuple[Any, ...] = (path, config, split, revision, data_files)
+        source = Source(*fields, exclude=cast(Any, exclude), format=format)  # It checks them.
+        names = (columns,) if isinstance(columns, str) else columns
+        self._columns = None if names is None else Columns(tuple(names))
         self._resolver = Resolver(source, retry)
         self._seed, self._epochs, self._reader, self._readers = seed, epochs, reader, readers
 
@@ -93,7 +101,7 @@ class HFStream(grain.IterDataset[Row]):
 
     def peek(self, n: int = 1) -> list[Row]:
         """The first ``n`` rows. No iterator is moved."""
-        check_int("The number of rows", n, 0)
+        n = check("The number of rows", n, NonNegativeInt, DataError)
         return list(itertools.islice(self, n))
 
     def _open(self, catalog: Catalog, epoch: int, stop: threading.Event) -> RowIterator:

@@ -11,17 +11,15 @@ from typing import Any
 import grain
 import numpy as np
 
-from muon_optax.data import objectives
-from muon_optax.data.documents import Tokenize, document_column
-from muon_optax.data.errors import DataError
+from muon_optax._common.errors import DataError
 from muon_optax.data.files.catalog import Catalog
-from muon_optax.data.objectives import Batch
-from muon_optax.data.placement import Placement
-from muon_optax.data.prefetch import Prefetcher
 from muon_optax.data.recipe import Recipe, Source
-from muon_optax.data.sequences import FromFactory, Packed, Packing, RoundRobin, SequenceIterator
-from muon_optax.data.state import State, fitted
-from muon_optax.data.tokenizer import Tokenizer
+from muon_optax.data.stream.state import State
+from muon_optax.data.tokens.grain_adapter import Arrays, FromFactory, Prefetcher, fitted, mix
+from muon_optax.data.tokens.objectives import Holdout, Objective
+from muon_optax.data.tokens.placement import HostRows
+from muon_optax.data.tokens.sequences import Packing, RoundRobin, SequenceIterator
+from muon_optax.data.tokens.tokenizer import Tokenizer
 
 # Keeps the random streams of different purposes apart.
 _ORDER, _MASKS = range(2)
@@ -38,10 +36,10 @@ class Pipeline:
 
     recipe: Recipe
     tokenizer: Tokenizer
-    placement: Placement
+    placement: HostRows
     seed: int
     evaluation: bool
-    mask_rate: float | None  # None for the causal objective.
+    objective: Objective
 
     def __post_init__(self) -> None:
         if self.batch_size % self.readers:
@@ -103,7 +101,7 @@ class Pipeline:
             "holdout": self._holdout,
             "seed": self.seed,
             "evaluation": self.evaluation,
-            "mask_rate": self.mask_rate,
+            **self.objective.settings(),
         }
 
     def checked_states(
@@ -118,7 +116,7 @@ class Pipeline:
         filled = np.arange(self.batch_size).reshape(self.readers, -1)[self.own_readers].ravel()
         wanted = np.searchsorted(filled, self.placement.rows)
 
-        def assemble(parts: Sequence[Batch]) -> dict[str, Any]:
+        def assemble(parts: Sequence[Arrays]) -> dict[str, Any]:
             whole = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
             return {key: self.placement.put(rows[wanted]) for key, rows in whole.items()}
 
@@ -129,13 +127,13 @@ class Pipeline:
 
     def _open(
         self, catalogs: Sequence[Catalog], states: Sequence[State] | None, stop: threading.Event
-    ) -> list[grain.DatasetIterator[Batch]]:
-        tokenize = Tokenize(self.tokenizer, self._holdout, self._held_out)
+    ) -> list[grain.DatasetIterator[Arrays]]:
         packings = [
             Packing(
                 catalog,
-                document_column(source.column),
-                tokenize,
+                self.objective.columns(source.column),
+                self.objective,
+                Holdout(self._holdout, self._held_out),
                 self.seq_len,
                 self._window,
                 key=(self.seed, _ORDER, i),
@@ -152,14 +150,11 @@ class Pipeline:
 
     def _reader(
         self, packings: Sequence[Packing], reader: int, stop: threading.Event
-    ) -> grain.IterDataset[Batch]:
-        def example(index: int, packed: Packed) -> Batch:
-            if self.mask_rate is None:
-                return objectives.causal(packed)
-            key = (self.seed, _MASKS, reader, index)
-            return objectives.masked(packed, self.tokenizer, self.mask_rate, key)
+    ) -> grain.IterDataset[Arrays]:
+        def example(index: int, packed: Arrays) -> Arrays:
+            return self.objective.example(packed, (self.seed, _MASKS, reader, index))
 
-        def stack(examples: Sequence[Batch]) -> Batch:
+        def stack(examples: Sequence[Arrays]) -> Arrays:
             """Stacks examples, above rows of padding if evaluation has run out."""
             shape = (self._rows_each, self.seq_len)
             rows = {key: np.zeros(shape, first.dtype) for key, first in examples[0].items()}
@@ -172,17 +167,9 @@ class Pipeline:
 
     def _mix(
         self, packings: Sequence[Packing], reader: int, stop: threading.Event
-    ) -> grain.DatasetIterator[Packed]:
+    ) -> grain.DatasetIterator[Arrays]:
         sources = [SequenceIterator(packing, reader, self.readers, stop) for packing in packings]
         if self.evaluation:
             return RoundRobin(sources)
-        datasets = [FromFactory(source.__iter__) for source in sources]
-        mixed = grain.IterDataset.mix(datasets, [s.weight for s in self.sources]).__iter__()
         # Readers start at different points of the mixing pattern, so that each batch is mixed.
-        mixed.set_state(mixed.get_state() | {"index": reader})
-        return mixed
-
-
-def skipped_rows(reader_state: State) -> int:
-    """How many empty rows a reader had met when its state was taken."""
-    return sum(source["skipped"] for source in reader_state["parent"]["parents"])
+        return mix(sources, [source.weight for source in self.sources], start=reader)

@@ -1,0 +1,156 @@
+"""What a format must provide, the registry of formats, and the options that users give them."""
+
+import abc
+import codecs
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, ClassVar, Literal, TypeVar
+
+from muon_optax._common.checks import (
+    check,
+    check_fields,
+)
+from muon_optax._common.errors import DataError
+
+Row = dict[str, Any]
+# Rows with their rising numbers, from 1: the line on which each starts, or its index.
+Records = Iterator[tuple[int, Row]]
+
+COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2")
+
+
+@dataclasses.dataclass(frozen=True)
+class FileFormat:
+    """How to read files, where their names and contents do not settle it.
+
+    Attributes:
+        kind: "text", "jsonl", "json", "csv", "tsv", "parquet" or "arrow", for every file,
+            whatever its extension.
+        sample_by: What a row of a text file is: a "line" (the default), a "paragraph" or the
+            whole "document".
+        encoding: The encoding of files that are not UTF-8, UTF-16 or marked by a BOM.
+        delimiter: What separates CSV fields. By default it is read off the header.
+        quoted: Whether ``"`` quotes CSV fields. If not, it is an ordinary character.
+        field: The key under which a JSON file holds its list of rows.
+
+    Example:
+        ``HFStream("notes/*.md", format=FileFormat(kind="text", sample_by="document"))``
+    """
+
+    kind: str | None = None
+    sample_by: Literal["line", "paragraph", "document"] | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    quoted: bool = True
+    field: str | None = None
+
+    def __post_init__(self) -> None:
+        check_fields(self, DataError)
+        check("kind", self.kind, Literal[*READERS] | None, DataError)
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise DataError(f"format.delimiter must be one character, not {self.delimiter!r}.")
+        if self.encoding is not None:
+            try:
+                codecs.getincrementaldecoder(self.encoding)
+                "".encode(self.encoding)
+            except LookupError:
+                raise DataError(f"format.encoding {self.encoding!r} is not known.") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenFile:
+    """A file being read, wherever it is kept.
+
+    Attributes:
+        name: The file as messages show it.
+        size: Its length in bytes.
+        stream: Its bytes as stored. It can seek, ``read(n)`` gives ``n`` bytes unless the file
+            ends, and failures are retried below it. On a remote store a read is a request.
+        format: The user's options.
+        sibling: Opens the file whose name has this suffix in place of the last one, such as
+            ``".idx"``, or returns None if there is none. It is closed along with this file.
+    """
+
+    name: str
+    size: int
+    stream: BinaryIO
+    format: FileFormat
+    sibling: "Callable[[str], OpenFile | None]"
+
+    def error(self, number: int, cause: str, unit: str = "line") -> DataError:
+        return DataError(f"{self.name}, {unit} {number}: {cause}")
+
+
+class Reader(abc.ABC):
+    """The rows of one file. A subclass is a format.
+
+    Attributes:
+        kind: The format's name in ``FileFormat.kind``.
+        suffixes: The extensions that announce it, in lower case and without the dot.
+        companions: The extensions of its side files, which hold no rows of their own.
+        unit: What the numbers of its rows count.
+        resources: What is entered here is closed along with the file.
+    """
+
+    kind: ClassVar[str]
+    suffixes: ClassVar[tuple[str, ...]]
+    companions: ClassVar[tuple[str, ...]] = ()
+    unit: ClassVar[str] = "row"
+
+    def __init__(self, file: OpenFile, resources: contextlib.ExitStack) -> None:
+        self.file, self.resources = file, resources
+
+    @abc.abstractmethod
+    def rows(self, after: int, last: int | None, columns: list[str] | None) -> Records:
+        """The rows numbered above ``after``. It may be called again, wherever the stream stands.
+
+        ``last`` is given only if ``divisible_rows`` gave a number, and is the last row wanted.
+        ``columns`` is given only if ``schema`` gave names, and others need not be read.
+        """
+
+    def schema(self) -> list[str] | None:
+        """The names of the columns, if the file states them. If not, its first rows are asked."""
+        return None
+
+    def divisible_rows(self, readers: int) -> int | None:
+        """The number of rows, if each of ``readers`` can fetch its own run of them cheaply.
+
+        If not, those who share the file all read it through, and take rows in turn.
+        """
+        return None
+
+
+READERS: dict[str, type[Reader]] = {}
+
+R = TypeVar("R", bound=type[Reader])
+
+
+def register(reader: R) -> R:
+    """Makes a format known by its kind and suffixes."""
+    READERS[reader.kind] = reader
+    return reader
+
+
+def is_compressed(name: str) -> bool:
+    return name.lower().endswith(COMPRESSION_SUFFIXES)
+
+
+def extension(name: str) -> str:
+    """A file's extension in lower case, under any compression suffix."""
+    suffixes = name.lower().rpartition("/")[2].split(".")[1:]
+    if is_compressed(name):
+        suffixes.pop()
+    return suffixes[-1] if suffixes else ""
+
+
+def kind_of(name: str) -> str | None:
+    """The format that a file's name announces."""
+    suffix = extension(name)
+    return next((kind for kind, reader in READERS.items() if suffix in reader.suffixes), None)
+
+
+def is_companion(name: str) -> bool:
+    """Whether the file is some format's side file, such as an index."""
+    suffix = extension(name)
+    return any(suffix in reader.companions for reader in READERS.values())

@@ -1,0 +1,1 @@
+"""From rows to token batches: tokenizing, objectives, packing and prefetching."""
