@@ -1,5 +1,7 @@
 """The public names. `__init__.py` loads them at first use."""
 
+from muon_optax.distributed.orthogonalize import orthogonalize
+from muon_optax.distributed.tree_ops import Norms, tree_l2norm, tree_scale
 from muon_optax.layout.describe import describe
 from muon_optax.layout.heads import Heads
 from muon_optax.layout.nnx import layout_of
@@ -12,10 +14,8 @@ from muon_optax.transforms.master_weights import load_masters, read_masters, wit
 from muon_optax.transforms.metrics import metrics
 from muon_optax.transforms.muon import muon
 from muon_optax.transforms.muon_split import muon_split
-from muon_optax.transforms.orthogonalize import orthogonalize
 from muon_optax.transforms.qk_clip import qk_clip
 from muon_optax.transforms.skipping import skip_bad_steps
-from muon_optax.transforms.tree_ops import Norms, tree_l2norm, tree_scale
 
 __all__ = [
     "AUX",

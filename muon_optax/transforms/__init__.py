@@ -1,1 +1,6 @@
-"""The Optax transformations, one a file, and what they share."""
+"""The Optax transformations, one a file.
+
+`muon` chains the pieces `clipping`, `decay`, `muon_split`, `adam` and `learning_rate`. `qk_clip`
+follows it, and `master_weights` and `skipping` wrap it. What they share is in `chain` (routes,
+resolved once), `options` and `schedules` (arguments), and `state` and `metrics`.
+"""

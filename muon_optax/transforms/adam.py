@@ -1,6 +1,6 @@
 """Adam for the auxiliary leaves."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +8,10 @@ import optax
 from jax.typing import ArrayLike
 
 from muon_optax._common.paths import PyTree, flatten
-from muon_optax.layout.routes import Layout, aux_leaves, check_layout
-from muon_optax.transforms.options import beta, precise
-from muon_optax.transforms.rounding import rounded
+from muon_optax.layout.routes import Layout
+from muon_optax.transforms.chain import ByPath, Piece, RoutedTree, as_transformation, unfused
+from muon_optax.transforms.options import Beta, precise
+from muon_optax.transforms.schedules import advance
 from muon_optax.transforms.state import Version, zeros_like
 
 
@@ -31,46 +32,70 @@ def scale_by_adam(
     eps: ArrayLike = 1e-8,
     bias_correction: bool = True,
 ) -> optax.GradientTransformation:
-    """Turns each auxiliary gradient into `m̂ / (√v̂ + eps)` (Kingma and Ba).
+    """Adam (Kingma and Ba, https://arxiv.org/abs/1412.6980) on the layout's auxiliary leaves.
 
-    The moments are float32, whatever the weights are. Muon's leaves pass through.
+        m = b1 * m + (1 - b1) * g
+        v = b2 * v + (1 - b2) * g**2
+        update = (m / (1 - b1**t)) / (sqrt(v / (1 - b2**t)) + eps)
 
     Args:
         layout: The same layout as every other piece gets.
         b1: The decay rate of the first moment.
         b2: The decay rate of the second moment.
         eps: Added to the denominator.
-        bias_correction: Whether to divide the moments by `1 − bᵗ`.
+        bias_correction: Whether to divide the moments by `1 - b**t`.
+
+    Returns:
+        A transformation that lets Muon's leaves pass, and keeps no state for them. Its moments
+        are float32, whatever the weights are.
     """
-    check_layout(layout)
-    decay1, decay2, epsilon = beta("b1", b1), beta("b2", b2), precise("eps", eps)
+    return as_transformation(adam_piece(b1, b2, eps, bias_correction), layout)
 
-    def init(params: PyTree) -> AdamState:
-        leaves = flatten(params)
-        aux = aux_leaves(leaves, layout)
 
+def adam_piece(b1: ArrayLike, b2: ArrayLike, eps: ArrayLike, bias_correction: bool) -> Piece:
+    """`scale_by_adam` for a chain."""
+    decays = precise("b1", b1, Beta), precise("b2", b2, Beta)
+    shares = tuple(1 - decay for decay in decays)  # Outside `jit`, a Python float is a float64.
+    epsilon = precise("eps", eps)
+
+    def init(tree: RoutedTree) -> AdamState:
         def zeros() -> PyTree:
-            return leaves.only({path: zeros_like(p, jnp.float32) for path, p in aux.items()})
+            weights = tree.leaves.values
+            return tree.leaves.only({p: zeros_like(weights[p], jnp.float32) for p in tree.aux})
 
         return AdamState(jnp.zeros((), jnp.int32), zeros(), zeros())
 
-    def update(updates: PyTree, state: AdamState, params: Any = None) -> tuple[PyTree, AdamState]:
-        leaves, old_mu, old_nu = flatten(updates), flatten(state.mu), flatten(state.nu)
-        aux = aux_leaves(leaves, layout)
-        grads = {path: jnp.asarray(g, jnp.float32) for path, g in aux.items()}
-        count = jnp.asarray(optax.safe_increment(state.count))
-        mu, nu = old_mu.pick(aux, "Adam's state"), old_nu.pick(aux, "Adam's state")
-        for path, g in grads.items():
-            mu[path] = rounded(decay1 * mu[path]) + rounded((1 - decay1) * g)
-            nu[path] = rounded(decay2 * nu[path]) + rounded((1 - decay2) * (g * g))
-        m, v = mu, nu
-        if bias_correction:
-            m = optax.tree.bias_correction(mu, decay1, count.astype(jnp.float32))
-            v = optax.tree.bias_correction(nu, decay2, count.astype(jnp.float32))
-        steps = {
-            path: (m[path] / (jnp.sqrt(v[path]) + epsilon)).astype(jnp.result_type(g))
-            for path, g in aux.items()
-        }
-        return leaves.replace(steps), AdamState(count, old_mu.replace(mu), old_nu.replace(nu))
+    def update(grads: ByPath, state: AdamState, tree: RoutedTree) -> tuple[ByPath, AdamState]:
+        old_mu, old_nu, count = flatten(state.mu), flatten(state.nu), advance(state.count)
+        mu, nu = old_mu.pick(tree.aux, "Adam's state"), old_nu.pick(tree.aux, "Adam's state")
+        t = count.astype(jnp.float32)
+        corrections = tuple(1 - decay**t if bias_correction else 1.0 for decay in decays)
+        steps = {}
+        for path in tree.aux:
+            steps[path], mu[path], nu[path] = _adam(
+                grads[path], mu[path], nu[path], decays, shares, corrections, epsilon
+            )
+        return steps, AdamState(count, old_mu.replace(mu), old_nu.replace(nu))
 
-    return optax.GradientTransformation(init, update)
+    return Piece(init, update)
+
+
+_Pair = tuple[jax.Array, jax.Array]
+
+
+@jax.jit
+def _adam(
+    grad: jax.Array,
+    mu: jax.Array,
+    nu: jax.Array,
+    decays: _Pair,
+    shares: _Pair,
+    corrections: _Pair,
+    eps: jax.Array,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """One leaf's update and new moments. Each pair is for the first moment and the second."""
+    g = grad.astype(jnp.float32)
+    mu = unfused(decays[0] * mu) + unfused(shares[0] * g)
+    nu = unfused(decays[1] * nu) + unfused(shares[1] * (g * g))
+    step = (mu / corrections[0]) / (jnp.sqrt(nu / corrections[1]) + eps)
+    return step.astype(grad.dtype), mu, nu

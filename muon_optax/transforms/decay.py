@@ -1,6 +1,6 @@
 """Weight decay on some leaves, plain or cautious."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import jax
@@ -8,57 +8,68 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from muon_optax._common.paths import Leaves, PyTree, flatten, parent
-from muon_optax.layout.routes import Layout, Route, resolve
+from muon_optax._common.paths import PyTree, flatten, parent
+from muon_optax.transforms.chain import ByPath, Piece, RoutedTree, unfused
 from muon_optax.transforms.options import need_params
-from muon_optax.transforms.rounding import rounded
-from muon_optax.transforms.schedules import ScheduleState, as_schedule
+from muon_optax.transforms.schedules import ScheduleState, advance, as_schedule
 
 
-def add_decay(
+def decay_piece(
     weight_decay: optax.ScalarOrSchedule,
     mask: Any,
-    layout: Layout,
-    applies: Callable[[Route], bool],
+    *,
+    matrices: bool,
+    aux: bool,
     cautious: bool = False,
-) -> optax.GradientTransformation:
-    """Adds `weight_decay * p` to the leaves that are in the mask and whose route `applies`.
+) -> Piece:
+    """Adds `weight_decay * weight` to the updates of the leaves that are in the mask.
 
-    Cautious decay (Chen et al.) acts only where the weight and the update agree in sign, so
-    that it never works against the step.
+    Args:
+        weight_decay: A number or a schedule.
+        mask: The user's mask, or None for the routes' own.
+        matrices: Whether Muon's leaves decay here.
+        aux: Whether the auxiliary leaves do.
+        cautious: Whether to decay only where the weight and the update agree in sign, so that
+            decay never works against the step (Chen et al., "Cautious Weight Decay").
     """
-    rate = as_schedule("weight_decay", weight_decay)
-    off = isinstance(weight_decay, int | float) and weight_decay == 0
+    strength = as_schedule("weight_decay", weight_decay)
+    is_zero = isinstance(weight_decay, int | float) and weight_decay == 0
 
-    def decayed(leaves: Leaves, tree: PyTree) -> list[str]:
-        routes = resolve(leaves, layout)
-        chosen = {p: r.decay for p, r in routes.items()} if mask is None else _read(mask, tree)
-        return [path for path, route in routes.items() if chosen[path] and applies(route)]
+    def decayed(tree: RoutedTree) -> list[str]:
+        if mask is None:
+            chosen = {path: route.decay for path, route in tree.routes.items()}
+        else:
+            chosen = _read_mask(mask, tree.params, list(tree.routes))
+        return [p for p in tree.routes if chosen[p] and (matrices if p in tree.matrices else aux)]
 
-    def init(params: PyTree) -> ScheduleState:
-        decayed(flatten(params), params)  # A bad mask fails here, not at the first step.
-        return ScheduleState(jnp.zeros((), jnp.int32))
+    def init(tree: RoutedTree) -> ScheduleState:
+        decayed(tree)  # A bad mask fails here, not at the first step.
+        return ScheduleState.start()
 
-    def update(updates: PyTree, state: ScheduleState, params: Any = None) -> tuple[PyTree, Any]:
-        new_state = ScheduleState(jnp.asarray(optax.safe_increment(state.count)))
-        if off:
-            return updates, new_state
-        need_params(params, "Weight decay")
-        leaves, strength, changes = flatten(updates), rate(state.count), {}
-        for path, weight in flatten(params).pick(decayed(leaves, params), "params").items():
-            u = leaves.values[path]
-            p = jnp.asarray(weight, u.dtype)
-            if cautious:
-                p = jnp.where(jnp.sign(u) * jnp.sign(p) >= 0, p, 0)
-            changes[path] = rounded(u) + rounded(strength.astype(u.dtype) * p)
-        return leaves.replace(changes), new_state
+    def update(updates: ByPath, state: ScheduleState, tree: RoutedTree) -> tuple[ByPath, Any]:
+        changes = {}
+        if not is_zero and (matrices or aux):
+            need_params(tree.params, "Weight decay")
+            now = strength(state.count)
+            for path, weight in tree.weights(decayed(tree), "Weight decay").items():
+                changes[path] = _add_decay(updates[path], weight, now, bool(cautious))
+        return changes, ScheduleState(advance(state.count))
 
-    return optax.GradientTransformation(init, update)
+    return Piece(init, update)
 
 
-def _read(mask: Any, params: PyTree) -> dict[str, bool]:
+@functools.partial(jax.jit, static_argnums=3)
+def _add_decay(
+    update: jax.Array, weight: jax.Array, strength: jax.Array, cautious: bool
+) -> jax.Array:
+    weight = weight.astype(update.dtype)
+    if cautious:
+        weight = jnp.where(jnp.sign(update) * jnp.sign(weight) >= 0, weight, 0)
+    return unfused(update) + unfused(strength * weight)
+
+
+def _read_mask(mask: Any, params: PyTree, paths: list[str]) -> dict[str, bool]:
     """The user's mask by path. As in Optax, one entry may stand for a whole subtree."""
-    paths = list(flatten(params).values)
     if not paths:
         return {}
     # An Equinox module of booleans is callable too, but is no function.

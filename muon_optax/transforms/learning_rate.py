@@ -7,47 +7,37 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from muon_optax._common.paths import PyTree, flatten
-from muon_optax.distributed.placement import Arrays, Placement, place
+from muon_optax.distributed.placement import Arrays, Placement
 from muon_optax.distributed.shards import ShardedBlocks
-from muon_optax.layout.routes import Layout, muon_leaves
-from muon_optax.transforms.options import need_params
-from muon_optax.transforms.rounding import rounded
-from muon_optax.transforms.schedules import ScheduleState, as_schedule
-from muon_optax.transforms.tree_ops import scale_leaf
+from muon_optax.transforms.chain import ByPath, Piece, RoutedTree, unfused
+from muon_optax.transforms.schedules import ScheduleState, advance, as_schedule
 
 
-def descend(
+def learning_rate_piece(
     learning_rate: optax.ScalarOrSchedule,
-    aux_learning_rate: optax.ScalarOrSchedule,
-    layout: Layout,
+    aux_learning_rate: optax.ScalarOrSchedule | None,
     hyperball: bool,
-    shardings: PyTree,
-) -> optax.GradientTransformation:
+) -> Piece:
     """Multiplies each update by minus its route's rate, or takes a Hyperball step with it."""
-    muon_rate = as_schedule("learning_rate", learning_rate)
-    aux_rate = as_schedule("aux_learning_rate", aux_learning_rate)
+    muon_rate = aux_rate = as_schedule("learning_rate", learning_rate)
+    if aux_learning_rate is not None:
+        aux_rate = as_schedule("aux_learning_rate", aux_learning_rate)
 
-    def init(params: PyTree) -> ScheduleState:
-        return ScheduleState(jnp.zeros((), jnp.int32))
+    def update(updates: ByPath, state: ScheduleState, tree: RoutedTree) -> tuple[ByPath, Any]:
+        rate, minus_aux = muon_rate(state.count), -aux_rate(state.count)
+        steps = {path: updates[path] * minus_aux for path in tree.aux}
+        directions = {path: updates[path] for path in tree.matrices}
+        if hyperball and directions:
+            weights = list(tree.weights(directions, "Hyperball").values())
+            placement = tree.placement(directions)
+            moves = _on_spheres(weights, list(directions.values()), rate, placement)
+            steps.update(zip(directions, moves, strict=True))
+        else:
+            minus = -rate
+            steps.update({path: u * minus for path, u in directions.items()})
+        return steps, ScheduleState(advance(state.count))
 
-    def update(updates: PyTree, state: ScheduleState, params: Any = None) -> tuple[PyTree, Any]:
-        leaves = flatten(updates)
-        matrices = muon_leaves(leaves, layout)
-        rate, aux = muon_rate(state.count), aux_rate(state.count)
-        steps = {
-            p: scale_leaf(u, -(rate if p in matrices else aux)) for p, u in leaves.values.items()
-        }
-        if hyperball and matrices:
-            need_params(params, "Hyperball")
-            weights = list(flatten(params).pick(matrices, "params").values())
-            directions = [leaves.values[path] for path in matrices]
-            placement = place(leaves.values, matrices, shardings)
-            moves = _on_spheres(weights, directions, rate, placement)
-            steps.update(zip(matrices, moves, strict=True))
-        return leaves.replace(steps), ScheduleState(jnp.asarray(optax.safe_increment(state.count)))
-
-    return optax.GradientTransformation(init, update)
+    return Piece(lambda tree: ScheduleState.start(), update)
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -71,6 +61,6 @@ def _hyperball(w: jax.Array, u: jax.Array, rate: jax.Array, blocks: ShardedBlock
         return a / jnp.where(b == 0, 1, b)
 
     radius, size = norm(w), norm(u)
-    moved = w - rounded(rate * ratio(radius, size) * u)
-    on_sphere = rounded(ratio(radius, norm(moved)) * moved) - w
+    moved = w - unfused(rate * ratio(radius, size) * u)
+    on_sphere = unfused(ratio(radius, norm(moved)) * moved) - w
     return jnp.where((radius == 0) | (size == 0), -rate * u, on_sphere)

@@ -1,15 +1,21 @@
-"""Float32 master weights for bfloat16 models, at two extra bytes a weight."""
+"""Float32 master weights for bfloat16 models, at two extra bytes a weight.
+
+A bfloat16 number is the high half of a float32. So, as in TransformerEngine, a master is stored
+as the model's own bfloat16 weight and an int16 remainder, where a copy would take four bytes.
+"""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
 from muon_optax._common.paths import Leaves, PyTree, flatten
-from muon_optax.transforms import halves
 from muon_optax.transforms.options import need_params, with_extra_args
 from muon_optax.transforms.state import Version, find, zeros_like
+
+_MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
 
 
 class MasterState(NamedTuple):
@@ -27,6 +33,17 @@ def with_master_weights(tx: optax.GradientTransformation) -> optax.GradientTrans
     masters follow a float32 run bit for bit, given the same gradients. Nothing may change the
     updates afterwards: put the learning rate and `qk_clip` inside `tx`. Leaves that are not
     bfloat16 pass through.
+
+        tx = mx.with_master_weights(mx.muon(3e-3))
+        updates, state = tx.update(grads, state, bfloat16_params)
+        bfloat16_params = optax.apply_updates(bfloat16_params, updates)
+
+    Args:
+        tx: The whole optimizer. It sees float32 weights and gradients.
+
+    Returns:
+        A transformation whose `update` needs the weights, and passes extra arguments on to `tx`.
+        `load_masters` starts it from float32 weights, and `read_masters` gives them back.
     """
     inner = with_extra_args(tx)
 
@@ -56,19 +73,28 @@ def with_master_weights(tx: optax.GradientTransformation) -> optax.GradientTrans
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+@jax.jit
 def _move(weight: jax.Array, master: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The update that takes `weight` to the new master's high half, and the new remainder."""
     # Both halves must come from one sum, not from copies of it that might round differently.
-    master = jax.lax.optimization_barrier(master + step.astype(jnp.float32))
-    old, new = weight.astype(jnp.float32), halves.high_half(master).astype(jnp.float32)
+    master = lax.optimization_barrier(master + step.astype(jnp.float32))
+    old, new = weight.astype(jnp.float32), high_half(master).astype(jnp.float32)
     move = jnp.where(new == old, -0.0, new - old)
     # When a weight all but vanishes in one step, `new − old` rounds, and it lands elsewhere.
     landed = (old + move).astype(jnp.bfloat16)
-    return move, halves.remainder(master, landed)
+    return move, remainder(master, landed)
 
 
 def read_masters(params: PyTree, opt_state: optax.OptState) -> PyTree:
-    """The weights with each bfloat16 leaf replaced by its float32 master."""
+    """The weights with each bfloat16 leaf replaced by its float32 master.
+
+    Args:
+        params: The current weights.
+        opt_state: A state that holds `with_master_weights`'s, at any depth of wrapping.
+
+    Raises:
+        ValueError: If the state holds no masters, or those of other weights.
+    """
     leaves = flatten(params)
     return leaves.replace(_join(leaves, _remainders(opt_state), strict=False))
 
@@ -79,19 +105,23 @@ def load_masters(masters: PyTree, opt_state: optax.OptState) -> tuple[PyTree, op
         state = tx.init(optax.tree.cast(masters, jnp.bfloat16))
         params, state = mx.load_masters(masters, state)
 
+    Args:
+        masters: The float32 weights.
+        opt_state: A state that holds `with_master_weights`'s, at any depth of wrapping.
+
     Returns:
         The weights, bfloat16 wherever they were at `init`, and the state with their remainders.
     """
     leaves = flatten(masters)
     wanted = leaves.pick(_remainders(opt_state), "masters")
     wide = {path: jnp.asarray(x, jnp.float32) for path, x in wanted.items()}
-    weights = {path: halves.high_half(x) for path, x in wide.items()}
+    weights = {path: high_half(x) for path, x in wide.items()}
 
     def load(node: Any) -> Any:
         if not isinstance(node, MasterState):
             return node
         old = flatten(node.remainders)
-        lows = {path: halves.remainder(wide[path], weights[path]) for path in old.values}
+        lows = {path: remainder(wide[path], weights[path]) for path in old.values}
         return node._replace(remainders=old.replace(lows))
 
     state = jax.tree.map(load, opt_state, is_leaf=lambda node: isinstance(node, MasterState))
@@ -110,7 +140,7 @@ def _join(leaves: Leaves, lows: dict[str, jax.Array], strict: bool = True) -> di
             "optimizer was initialized with. Call init with the bfloat16 weights, and apply the "
             "updates with optax.apply_updates: eqx.apply_updates and a plain sum give float32."
         )
-    return {path: halves.join(weights[path], low) for path, low in lows.items()}
+    return {path: join_halves(weights[path], low) for path, low in lows.items()}
 
 
 def _remainders(opt_state: optax.OptState) -> dict[str, jax.Array]:
@@ -118,3 +148,36 @@ def _remainders(opt_state: optax.OptState) -> dict[str, jax.Array]:
     if not states:
         raise ValueError("This optimizer state has no masters: wrap it in mx.with_master_weights.")
     return {p: low for state in states for p, low in flatten(state.remainders).values.items()}
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    """The float32 bit pattern. Integer arithmetic keeps subnormals, which floats would flush."""
+    if x.dtype == jnp.bfloat16:
+        return lax.bitcast_convert_type(x, jnp.int16).astype(jnp.int32) << 16
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def high_half(master: jax.Array) -> jax.Array:
+    """The nearest bfloat16, with ties away from zero so that the remainder fits an int16."""
+    bits = _bits(master)
+    is_nan = (bits & _MAGNITUDE) > _INFINITY  # Rounding could carry a NaN over into −0.
+    high = jnp.where(is_nan, 0x7FC0, (bits + 0x8000) >> 16)
+    return lax.bitcast_convert_type(high.astype(jnp.int16), jnp.bfloat16)
+
+
+def remainder(master: jax.Array, weight: jax.Array) -> jax.Array:
+    """What `join_halves` must add to `weight` to get `master`; zero if they are too far apart."""
+    bits, high = _bits(master), _bits(weight)
+    difference = bits - high
+    fits = ((bits ^ high) >= 0) & (difference >= -0x8000) & (difference < 0x8000)
+    return jnp.where(fits, difference, 0).astype(jnp.int16)
+
+
+@jax.jit
+def join_halves(weight: jax.Array, low: jax.Array) -> jax.Array:
+    """The float32 master. A stale remainder can neither make a NaN nor hide one."""
+    high = _bits(weight)
+    magnitude = (high & _MAGNITUDE) + low.astype(jnp.int32)
+    valid = (magnitude >= 0) & (magnitude <= _INFINITY)
+    bits = jnp.where(valid, high + low.astype(jnp.int32), high)
+    return lax.bitcast_convert_type(bits, jnp.float32)

@@ -1,23 +1,23 @@
 """The whole optimizer in one call."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from muon_optax._common.paths import PyTree, flatten
-from muon_optax.layout.routes import Layout, Route, shapes_of
+from muon_optax._common.checks import check
+from muon_optax._common.paths import PyTree
+from muon_optax.distributed.orthogonalize import DEFAULT_NEWTON_SCHULZ
+from muon_optax.layout.routes import Layout
 from muon_optax.linalg.newton_schulz import NewtonSchulz
-from muon_optax.transforms.adam import scale_by_adam
-from muon_optax.transforms.clipping import clip_by_global_norm
-from muon_optax.transforms.decay import add_decay
-from muon_optax.transforms.learning_rate import descend
-from muon_optax.transforms.muon_split import muon_split
-from muon_optax.transforms.options import DEFAULT_NEWTON_SCHULZ
-from muon_optax.transforms.rounding import rounded
+from muon_optax.transforms.adam import adam_piece
+from muon_optax.transforms.chain import as_transformation, chain
+from muon_optax.transforms.clipping import clipping_piece
+from muon_optax.transforms.decay import decay_piece
+from muon_optax.transforms.learning_rate import learning_rate_piece
+from muon_optax.transforms.muon_split import muon_piece
 
 
 def muon(
@@ -44,8 +44,16 @@ def muon(
     cautious: bool = False,
     hyperball: bool = False,
     orthogonalize_fn: Callable[[jax.Array], jax.Array] | None = None,
+    clip_all: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """Muon for hidden matrices, and Adam with clipping for the rest. By default it is
+    """Muon for hidden matrices, and Adam with clipping for the rest.
+
+        tx = mx.muon(3e-3, weight_decay=0.1)
+        state = tx.init(params)
+        updates, state = tx.update(grads, state, params)
+        params = optax.apply_updates(params, updates)
+
+    By default it equals this chain, computed in float32, with updates in the gradients' dtype:
 
         optax.chain(
             mx.clip_by_global_norm(max_norm, layout),
@@ -55,61 +63,65 @@ def muon(
             optax.scale_by_learning_rate(learning_rate),
         )
 
-    computed in float32, with updates in the gradients' dtype. Arguments that are not listed here
-    go to those pieces.
-
     Args:
         learning_rate: A number or a schedule. With the default scale, AdamW's rates suit.
-        layout: Which leaf is which matrix; see `describe`.
+        layout: Which leaf is which matrix. `describe` shows what a layout does.
         weight_decay: A number or a schedule. The learning rate multiplies it.
         weight_decay_mask: A tree of booleans, or a function of the weights that returns one. It
             replaces `decay_mask(layout)`, for Muon's leaves and Adam's alike.
+        max_norm: The largest norm of the auxiliary gradients. None only reports the norms.
+        momentum: The decay rate of Muon's momentum.
+        nesterov: Whether Muon looks ahead.
+        newton_schulz: The iteration that orthogonalizes each block.
+        scale: How an orthogonalized block is sized: "match_rms_adamw", "neobert",
+            "muon_reference", "spectral" or "none".
+        b1: The decay rate of Adam's first moment.
+        b2: The decay rate of Adam's second moment.
+        eps: Added to Adam's denominator.
         adam_decay: "decoupled" is AdamW; "l2" adds the decay to the auxiliary gradients before
             the moments. Muon's decay is always decoupled.
         aux_learning_rate: A number or a schedule for the auxiliary leaves, if not the same.
+        shardings: Where the weights lie on a mesh; see `muon_split`.
+        bias_correction: Whether Adam divides its moments by `1 - b**t`.
+        momentum_dtype: float32, the default, or bfloat16.
+        normuon: Whether to even out the output neurons of each block.
+        normuon_b2: The decay rate of NorMuon's moments.
         cautious: Whether decoupled decay acts only where it agrees with the update.
         hyperball: Whether each Muon block keeps its Frobenius norm instead of decaying. Its
             learning rate is then the step's size relative to that norm.
+        orthogonalize_fn: Replaces Newton-Schulz; see `muon_split`.
+        clip_all: Whether `max_norm` bounds all gradients together, as `optax.clip_by_global_norm`
+            does. That keeps one large gradient from taking over Muon's momentum.
+
+    Returns:
+        An Optax transformation. `metrics` reads the gradient's norms from its state.
+
+    Raises:
+        TypeError, ValueError: At a bad argument; and from `init`, at a leaf that is not a real
+            floating-point array or that the layout does not settle.
     """
-    if adam_decay not in ("decoupled", "l2"):
-        raise ValueError(f"Unknown adam_decay {adam_decay!r}; choose 'decoupled' or 'l2'.")
-
-    def coupled(route: Route) -> bool:
-        return route.matrix is None and adam_decay == "l2"
-
-    def decoupled(route: Route) -> bool:
-        return adam_decay == "decoupled" if route.matrix is None else not hyperball
-
-    aux_rate = learning_rate if aux_learning_rate is None else aux_learning_rate
-    chain = optax.named_chain(
-        ("clip", clip_by_global_norm(max_norm, layout, shardings=shardings)),
-        ("l2", add_decay(weight_decay, weight_decay_mask, layout, coupled)),
-        (
-            "muon",
-            muon_split(
-                layout,
-                momentum=momentum,
-                nesterov=nesterov,
-                newton_schulz=newton_schulz,
-                scale=scale,
-                shardings=shardings,
-                momentum_dtype=momentum_dtype,
-                normuon=normuon,
-                normuon_b2=normuon_b2,
-                orthogonalize_fn=orthogonalize_fn,
-            ),
+    coupled = check("adam_decay", adam_decay, Literal["decoupled", "l2"]) == "l2"
+    pieces = chain(
+        clip=clipping_piece(max_norm, clip_all),
+        l2=decay_piece(weight_decay, weight_decay_mask, matrices=False, aux=coupled),
+        muon=muon_piece(
+            momentum=momentum,
+            nesterov=nesterov,
+            newton_schulz=newton_schulz,
+            scale=scale,
+            momentum_dtype=momentum_dtype,
+            normuon=normuon,
+            normuon_b2=normuon_b2,
+            orthogonalize_fn=orthogonalize_fn,
         ),
-        ("adam", scale_by_adam(layout, b1=b1, b2=b2, eps=eps, bias_correction=bias_correction)),
-        ("decay", add_decay(weight_decay, weight_decay_mask, layout, decoupled, cautious)),
-        ("rate", descend(learning_rate, aux_rate, layout, hyperball, shardings)),
+        adam=adam_piece(b1, b2, eps, bias_correction),
+        decay=decay_piece(
+            weight_decay,
+            weight_decay_mask,
+            matrices=not hyperball,
+            aux=not coupled,
+            cautious=cautious,
+        ),
+        rate=learning_rate_piece(learning_rate, aux_learning_rate, hyperball),
     )
-
-    def update(updates: PyTree, state: Any, params: Any = None, **extra: Any) -> tuple[PyTree, Any]:
-        shapes_of(flatten(updates))  # Refuses integer and complex leaves, which casting would hide.
-        grads = jax.tree.map(lambda g: jnp.asarray(g, jnp.float32), updates)
-        steps, state = chain.update(grads, state, params)
-        steps = jax.tree.map(lambda u, g: rounded(u).astype(jnp.result_type(g)), steps, updates)
-        return steps, dict(state)
-
-    # The chain's own state is an OrderedDict, which `flax.serialization` cannot store.
-    return optax.GradientTransformationExtraArgs(lambda params: dict(chain.init(params)), update)
+    return as_transformation(pieces, layout, shardings)

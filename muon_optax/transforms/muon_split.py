@@ -1,24 +1,26 @@
-"""Muon's own step: momentum, orthogonalization block by block, and scale."""
+"""Muon's own step: momentum, orthogonalization block by block, NorMuon, and scale."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
+from muon_optax._common.checks import check
 from muon_optax._common.paths import PyTree, flatten
 from muon_optax.distributed.buckets import Method
-from muon_optax.distributed.placement import Arrays, Placement, place, put
+from muon_optax.distributed.orthogonalize import DEFAULT_NEWTON_SCHULZ
+from muon_optax.distributed.placement import Arrays, Placement, put
+from muon_optax.distributed.shards import ShardedBlocks
 from muon_optax.distributed.waves import orthogonalize_leaves
-from muon_optax.layout.routes import Layout, check_layout, muon_leaves
+from muon_optax.layout.routes import Layout
 from muon_optax.layout.scales import scale_rule
 from muon_optax.linalg.newton_schulz import NewtonSchulz
-from muon_optax.transforms.normuon import normalize_neurons
-from muon_optax.transforms.options import DEFAULT_NEWTON_SCHULZ, beta, check_newton_schulz
-from muon_optax.transforms.rounding import rounded
+from muon_optax.transforms.chain import ByPath, Piece, RoutedTree, as_transformation, unfused
+from muon_optax.transforms.options import Beta, precise
 from muon_optax.transforms.state import Version, zeros_like
 
 
@@ -43,10 +45,12 @@ def muon_split(
     normuon_b2: ArrayLike = 0.95,
     orthogonalize_fn: Callable[[jax.Array], jax.Array] | None = None,
 ) -> optax.GradientTransformation:
-    """Muon (Jordan et al., 2024) on each block of the layout's matrices; other leaves pass through.
+    """Muon on each block of the layout's matrices; other leaves pass through.
 
         m = momentum * m + g
         update = scale(fan_in, fan_out) * orthogonalize(g + momentum * m if nesterov else m)
+
+    See Jordan et al., https://kellerjordan.github.io/posts/muon/.
 
     Args:
         layout: The same layout as every other piece gets.
@@ -58,76 +62,125 @@ def muon_split(
             block be orthogonalized on one device only. Inside `shard_map` it says which leaves
             are shards. Explicit axes need none.
         momentum_dtype: float32, the default, or bfloat16.
-        normuon: Whether to even out the output neurons of each block.
+        normuon: Whether to even out the output neurons of each block (Li et al.,
+            https://arxiv.org/abs/2510.05491).
         normuon_b2: The decay rate of NorMuon's moments.
         orthogonalize_fn: Replaces Newton-Schulz. It gets one float32 block with rows ≤ columns,
             not normalized, and with its rows and columns in any order.
-    """
-    check_layout(layout)
-    check_newton_schulz(newton_schulz)
-    if not (orthogonalize_fn is None or callable(orthogonalize_fn)):
-        raise TypeError(f"orthogonalize_fn must be a function, got {orthogonalize_fn!r}.")
-    rule, method = scale_rule(scale), Method(newton_schulz, orthogonalize_fn)
-    decay, neuron_decay = beta("momentum", momentum), beta("normuon_b2", normuon_b2)
-    dtype = _momentum_dtype(momentum_dtype)
 
-    def init(params: PyTree) -> MuonState:
-        leaves = flatten(params)
-        matrices = muon_leaves(leaves, layout)
-        placement = place(leaves.values, matrices, shardings)
-        zeros = {path: zeros_like(leaves.values[path], dtype) for path in matrices}
-        zeros = put(zeros, shardings)
+    Returns:
+        A transformation whose updates point along the gradient: follow it with a learning rate.
+    """
+    piece = muon_piece(
+        momentum=momentum,
+        nesterov=nesterov,
+        newton_schulz=newton_schulz,
+        scale=scale,
+        momentum_dtype=momentum_dtype,
+        normuon=normuon,
+        normuon_b2=normuon_b2,
+        orthogonalize_fn=orthogonalize_fn,
+    )
+    return as_transformation(piece, layout, shardings)
+
+
+def muon_piece(
+    *,
+    momentum: ArrayLike,
+    nesterov: bool,
+    newton_schulz: NewtonSchulz,
+    scale: str,
+    momentum_dtype: DTypeLike | None,
+    normuon: bool,
+    normuon_b2: ArrayLike,
+    orthogonalize_fn: Callable[[jax.Array], jax.Array] | None,
+) -> Piece:
+    """`muon_split` for a chain."""
+    method = Method(
+        check("newton_schulz", newton_schulz, NewtonSchulz),
+        check("orthogonalize_fn", orthogonalize_fn, Callable | None),
+    )
+    decay = precise("momentum", momentum, Beta)
+    neuron_decay = precise("normuon_b2", normuon_b2, Beta)
+    dtype, rule = _momentum_dtype(momentum_dtype), scale_rule(scale)
+
+    def init(tree: RoutedTree) -> MuonState:
+        weights = tree.leaves.values
+        placement = tree.placement(weights)
+        zeros = put({p: zeros_like(weights[p], dtype) for p in tree.matrices}, tree.shardings)
         pairs = zip(zeros.values(), placement.blocks, strict=True) if normuon else ()
         moments = [z.sum(blocks.in_axes, jnp.float32, keepdims=True) for z, blocks in pairs]
-        if normuon and not leaves.values:
+        if normuon and not weights:
             # `optax.tree.map_params` probes with an empty tree; one leaf stands for any list.
-            return MuonState(params, jnp.zeros(()))
-        return MuonState(leaves.only(zeros), moments)
+            return MuonState(tree.params, jnp.zeros(()))
+        return MuonState(tree.leaves.only(zeros), moments)
 
-    def update(updates: PyTree, state: MuonState, params: Any = None) -> tuple[PyTree, MuonState]:
-        leaves, old = flatten(updates), flatten(state.momentum)
-        matrices = muon_leaves(leaves, layout)
-        if not matrices:
-            return updates, state
-        directions, new = {}, {}
-        for path, m in old.pick(matrices, "Muon's state").items():
-            g = jnp.asarray(leaves.values[path], jnp.float32)
-            m = rounded(decay * m.astype(jnp.float32)) + g
-            directions[path], new[path] = g + rounded(decay * m) if nesterov else m, m.astype(dtype)
-        placement = place(directions, matrices, shardings)
-        if len(state.neuron_moments) != (len(matrices) if normuon else 0):
+    def update(grads: ByPath, state: MuonState, tree: RoutedTree) -> tuple[ByPath, MuonState]:
+        if not tree.matrices:
+            return {}, state
+        old, directions, new = flatten(state.momentum), {}, {}
+        for path, m in old.pick(tree.matrices, "Muon's state").items():
+            directions[path], new[path] = _accumulate(grads[path], m, decay, bool(nesterov), dtype)
+        if len(state.neuron_moments) != (len(directions) if normuon else 0):
             raise ValueError(
                 f"Muon's state was not made with normuon={normuon} and this layout. "
                 "Make it with this optimizer's init."
             )
-        steps, moments = _steps(
-            list(directions.values()), state.neuron_moments, neuron_decay, placement, method, rule
-        )
-        cast = {p: x.astype(leaves.values[p].dtype) for p, x in zip(matrices, steps, strict=True)}
-        return leaves.replace(cast), MuonState(old.replace(new), moments)
+        placement = tree.placement(directions)
+        steps = orthogonalize_leaves(list(directions.values()), placement, method)
+        scales = tuple(tuple(rule(b.fan_in, n) for n in b.fan_outs) for b in placement.blocks)
+        steps, moments = _resize(steps, state.neuron_moments, neuron_decay, placement, scales)
+        cast = {p: x.astype(grads[p].dtype) for p, x in zip(directions, steps, strict=True)}
+        return cast, MuonState(old.replace(new), moments)
 
-    return optax.GradientTransformation(init, update)
+    return Piece(init, update)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def _steps(
-    directions: Arrays,
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _accumulate(
+    grad: jax.Array, momentum: jax.Array, decay: jax.Array, nesterov: bool, dtype: jnp.dtype
+) -> tuple[jax.Array, jax.Array]:
+    """The float32 direction to orthogonalize, and the new momentum."""
+    g = grad.astype(jnp.float32)
+    m = unfused(decay * momentum.astype(jnp.float32)) + g
+    return g + unfused(decay * m) if nesterov else m, m.astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _resize(
+    steps: Arrays,
     moments: Arrays,
     neuron_decay: jax.Array,
     placement: Placement,
-    method: Method,
-    rule: Callable[[int, int], float],
+    scales: tuple[tuple[float, ...], ...],
 ) -> list[Arrays]:
+    """Applies NorMuon, if there are `moments`, and then each block's scale."""
+
     def on_shards(steps: Arrays, moments: Arrays, decay: jax.Array) -> list[Arrays]:
         steps, moments = list(steps), list(moments)
         for i, blocks in enumerate(placement.blocks):
             if moments:
-                steps[i], moments[i] = normalize_neurons(steps[i], moments[i], blocks, decay)
-            steps[i] *= blocks.by_output([rule(blocks.fan_in, n) for n in blocks.fan_outs])
+                steps[i], moments[i] = _normalize_neurons(steps[i], moments[i], decay, blocks)
+            steps[i] *= blocks.by_output(scales[i])
         return [steps, moments]
 
-    steps = orthogonalize_leaves(directions, placement, method)
     return placement.run(on_shards, steps, moments, neuron_decay, like=[steps, moments])
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _normalize_neurons(
+    step: jax.Array, moment: jax.Array, decay: jax.Array, blocks: ShardedBlocks
+) -> tuple[jax.Array, jax.Array]:
+    """NorMuon's new step and moment.
+
+    Orthogonalizing evens out a block's singular values but not its neurons, of which a few may
+    take most of the step. So each is divided by its running RMS, and the block's norm restored.
+    """
+    squares = blocks.output_sums(step * step)
+    moment = unfused(decay * moment) + unfused((1 - decay) * squares / blocks.fan_in)
+    weight = 1 / (jnp.sqrt(moment) + 1e-8)
+    before, after = blocks.block_sums(squares), blocks.block_sums(squares * weight**2)
+    return step * (weight * jnp.sqrt(before / jnp.where(after == 0, 1, after))), moment
 
 
 def _momentum_dtype(given: DTypeLike | None) -> jnp.dtype:

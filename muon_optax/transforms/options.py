@@ -1,34 +1,30 @@
 """Checks of arguments, which `optax.inject_hyperparams` may have turned into tracers."""
 
-import math
-import numbers
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from muon_optax.linalg.newton_schulz import NewtonSchulz
+from muon_optax._common.checks import Range, check
 
-DEFAULT_NEWTON_SCHULZ = NewtonSchulz()
+Amount = Annotated[float, Range(least=0, infinite=True)]
+Limit = Annotated[float, Range(above=0, infinite=True)]
+Beta = Annotated[float, Range(least=0, below=1)]
 
 
-def number(name: str, value: Any, *, below: float | None = None, positive: bool = False) -> Any:
-    """Checks that a hyperparameter is at least zero, and gives a Python float or a float32."""
+def number(name: str, value: Any, hint: Any = Amount) -> Any:
+    """A hyperparameter as a Python float that fits `hint`; or, if it is an array, as a float32.
+
+    An array may be a tracer, so its value is not looked at.
+    """
     if isinstance(value, jax.Array | np.ndarray) and value.ndim == 0:
         return jnp.asarray(value, jnp.float32)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, got {value!r}.")
-    value = float(value)
-    if math.isnan(value) or value < 0 or (positive and value == 0):
-        raise ValueError(f"{name} must be {'above' if positive else 'at least'} 0, got {value}.")
-    if below is not None and value >= below:
-        raise ValueError(f"{name} must be below {below}, got {value}.")
-    return value
+    return check(name, value, hint)
 
 
-def precise(name: str, value: Any, *, below: float | None = None) -> Any:
+def precise(name: str, value: Any, hint: Any = Amount) -> Any:
     """Like `number`, for a beta or an eps: half precision rounds 0.999 to 1, and 1e-8 to 0."""
     dtype = getattr(value, "dtype", None)
     if dtype is not None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
@@ -36,21 +32,7 @@ def precise(name: str, value: Any, *, below: float | None = None) -> Any:
             f"{name} arrived as {dtype}, which is too coarse for it. With half-precision weights, "
             "use optax.inject_hyperparams(..., hyperparam_dtype=jnp.float32)."
         )
-    return number(name, value, below=below)
-
-
-def beta(name: str, value: Any) -> Any:
-    """Checks the decay rate of a moving average."""
-    return precise(name, value, below=1)
-
-
-def check_newton_schulz(options: Any) -> None:
-    """Refuses anything but a `NewtonSchulz`."""
-    if not isinstance(options, NewtonSchulz):
-        raise TypeError(
-            f"newton_schulz must be an mx.NewtonSchulz(...), got {options!r}. A function of "
-            "your own goes in orthogonalize_fn."
-        )
+    return number(name, value, hint)
 
 
 def need_params(params: Any, who: str) -> None:

@@ -11,13 +11,14 @@ import optax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from muon_optax._common.checks import Fraction, PositiveFloat
 from muon_optax._common.paths import PyTree, flatten
 from muon_optax.layout.axes import Shape, bias_of, stores_outputs_first
 from muon_optax.layout.heads import Heads, Projection
 from muon_optax.layout.routes import matching
 from muon_optax.layout.rules import whole_number
+from muon_optax.transforms.chain import unfused
 from muon_optax.transforms.options import need_params, number
-from muon_optax.transforms.rounding import rounded
 from muon_optax.transforms.state import Version
 
 
@@ -55,10 +56,8 @@ def qk_clip(
     layers = heads.values() if isinstance(heads, Mapping) else ()
     if not layers or not all(isinstance(layer, Heads) for layer in layers):
         raise TypeError(f"qk_clip takes a dict from names to mx.Heads, got {heads!r}.")
-    tau = number("threshold", threshold, positive=True, below=math.inf)
-    share = number("alpha", alpha)
-    if isinstance(share, float) and share > 1:
-        raise ValueError(f"alpha must be from 0 to 1, got {alpha}.")
+    tau = number("threshold", threshold, PositiveFloat)
+    share = number("alpha", alpha, Fraction)
     start, period = _steps("warmup_steps", warmup_steps, 0), _steps("every", every, 1)
 
     def init(params: PyTree) -> QKClipState:
@@ -81,7 +80,7 @@ def qk_clip(
             for path, weight in weights.pick(factors, "params").items():
                 f, u, p = factors[path], leaves.values[path], jnp.asarray(weight, jnp.float32)
                 # f·(p + u) − p, in the form that leaves u exact where f is 1.
-                step = rounded(f * u.astype(jnp.float32)) + rounded((f - 1) * p)
+                step = unfused(f * u.astype(jnp.float32)) + unfused((f - 1) * p)
                 changes[path] = step.astype(u.dtype)
         largest = jnp.stack([s.max() for s in logits.values()]).max()
         count = jnp.asarray(optax.safe_increment(state.count))

@@ -1,7 +1,7 @@
 """Hyperparameters that may be schedules."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,16 @@ class ScheduleState(NamedTuple):
 
     count: jax.Array  # type: ignore[assignment]
     v1: Version = ()
+
+    @classmethod
+    def start(cls) -> Self:
+        """The state before the first step."""
+        return cls(jnp.zeros((), jnp.int32))
+
+
+def advance(count: jax.Array) -> jax.Array:
+    """The next step's count, which stays at the largest int32 once it is there."""
+    return jnp.asarray(optax.safe_increment(count))
 
 
 def as_schedule(name: str, value: optax.ScalarOrSchedule) -> Callable[[jax.Array], jax.Array]:

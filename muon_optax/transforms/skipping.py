@@ -9,9 +9,9 @@ import optax
 from jax.typing import ArrayLike
 
 from muon_optax._common.paths import PyTree
-from muon_optax.transforms.options import number, with_extra_args
+from muon_optax.distributed.tree_ops import tree_l2norm
+from muon_optax.transforms.options import Limit, number, with_extra_args
 from muon_optax.transforms.state import Version
-from muon_optax.transforms.tree_ops import tree_l2norm
 
 
 class SkipState(NamedTuple):
@@ -32,12 +32,17 @@ def skip_bad_steps(
     Put it outermost, outside `optax.MultiSteps` too, whose accumulator never recovers from a NaN.
     It never gives up: watch `consecutive_skips` in `metrics`.
 
+        tx = mx.skip_bad_steps(mx.muon(3e-3), max_grad_norm=1e3)
+
     Args:
         tx: The optimizer to guard.
         max_grad_norm: A step is skipped if the norm over all leaves is above this, or not finite.
+
+    Returns:
+        A transformation that passes extra arguments on to `tx`.
     """
     inner = with_extra_args(tx)
-    limit = number("max_grad_norm", max_grad_norm, positive=True)
+    limit = number("max_grad_norm", max_grad_norm, Limit)
 
     def init(params: PyTree) -> SkipState:
         norm, total, streak = (jnp.zeros((), t) for t in (jnp.float32, jnp.int32, jnp.int32))

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import muon_optax as mx
-from muon_optax.transforms import halves
+from muon_optax.transforms.master_weights import high_half, join_halves, remainder
 from tests.truth import normal
 
 SHAPES = {"qkv": (8, 24), "embedding": (10, 8), "bias": (24,)}
@@ -26,9 +26,9 @@ def apply(params, updates):
 
 
 def test_split_and_join_are_exact_inverses_on_every_high_half():
-    high = jax.jit(halves.high_half)(EVERY)
-    low = jax.jit(halves.remainder)(EVERY, high)
-    joined, nan = np.asarray(jax.jit(halves.join)(high, low)), np.isnan(EVERY)
+    high = jax.jit(high_half)(EVERY)
+    low = jax.jit(remainder)(EVERY, high)
+    joined, nan = np.asarray(jax.jit(join_halves)(high, low)), np.isnan(EVERY)
     np.testing.assert_array_equal(bits(joined)[~nan], bits(EVERY)[~nan])
     wanted_low, wanted_high = EVERY.view(np.int16).reshape(-1, 2)[~nan].T
     np.testing.assert_array_equal(np.asarray(low)[~nan], wanted_low)
@@ -39,7 +39,7 @@ def test_split_and_join_are_exact_inverses_on_every_high_half():
 
 def test_a_stale_remainder_neither_makes_a_nan_nor_hides_one():
     high = (bits(EVERY) >> 16).astype(np.uint16).view(jnp.bfloat16)
-    joined = np.asarray(halves.join(high, bits(EVERY).astype(np.uint16).view(np.int16)))
+    joined = np.asarray(join_halves(high, bits(EVERY).astype(np.uint16).view(np.int16)))
     np.testing.assert_array_equal(np.isnan(joined), np.isnan(high.astype(np.float32)))
 
 
@@ -114,7 +114,7 @@ def test_a_weight_that_all_but_vanishes_agrees_with_its_remainder():
     start = normal((4096,))
     update = (-start * (1 - 2.0 ** -np.linspace(10, 26, 4096))).astype(np.float32)
     weights, masters = one_step(start, update)
-    np.testing.assert_array_equal(np.asarray(halves.high_half(masters), np.float32), weights)
+    np.testing.assert_array_equal(np.asarray(high_half(masters), np.float32), weights)
     assert (np.abs(masters - (start + update)) <= np.abs(start) * 2.0**-22).all()
 
 

@@ -4,12 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from muon_optax._common.checks import check
 from muon_optax.distributed.buckets import Method
 from muon_optax.distributed.placement import place
 from muon_optax.distributed.waves import orthogonalize_leaves
 from muon_optax.layout.rules import Matrix
 from muon_optax.linalg.newton_schulz import NewtonSchulz
-from muon_optax.transforms.options import DEFAULT_NEWTON_SCHULZ, check_newton_schulz
+
+DEFAULT_NEWTON_SCHULZ = NewtonSchulz()
 
 
 def orthogonalize(x: ArrayLike, newton_schulz: NewtonSchulz = DEFAULT_NEWTON_SCHULZ) -> jax.Array:
@@ -18,7 +20,7 @@ def orthogonalize(x: ArrayLike, newton_schulz: NewtonSchulz = DEFAULT_NEWTON_SCH
     The result has the dtype of `x`, and does not depend on its scale. A zero matrix gives zero,
     and a non-finite one stays non-finite.
     """
-    check_newton_schulz(newton_schulz)
+    check("newton_schulz", newton_schulz, NewtonSchulz)
     x = jnp.asarray(x)
     if x.ndim < 2:
         raise ValueError(f"orthogonalize takes [..., m, n], got shape {x.shape}.")
