@@ -5,7 +5,7 @@ import difflib
 import fnmatch
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +20,17 @@ from muon_optax.layout.unsettled import unsettled_error
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """`matrix` is None for an auxiliary leaf; `decay` is the default mask's entry."""
+    """Where one leaf goes.
+
+    Attributes:
+        matrix: How Muon reads it, or None if Adam updates it.
+        decay: Its entry in the default decay mask.
+        role: What it is in the model, whichever way it is routed.
+    """
 
     matrix: Matrix | None
     decay: bool
+    role: Literal["hidden", "embedding", "head", "vector"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,6 +148,7 @@ def decide(
     routes, unsettled = {}, {}
     for path, shape in shapes.items():
         reading, rule = readings[path], rules.get(path)
+        role: Any = reading.kind.name.lower().removeprefix("head_or_")
         if rule is None and reading.kind in POLICIES[default]:
             rule = reading.matrix
         elif rule is None and reading.kind is not Kind.HEAD_OR_HIDDEN:
@@ -149,9 +157,9 @@ def decide(
             unsettled[path] = reading.kind
         elif isinstance(rule, Matrix) and 0 not in shape:
             matrix_axes(rule, path, len(shape))
-            routes[path] = Route(rule, reading.kind is not Kind.EMBEDDING)
+            routes[path] = Route(rule, reading.kind is not Kind.EMBEDDING, role)
         else:
-            routes[path] = Route(None, reading.kind not in (Kind.EMBEDDING, Kind.VECTOR))
+            routes[path] = Route(None, reading.kind not in (Kind.EMBEDDING, Kind.VECTOR), role)
     if unsettled:
         raise unsettled_error(unsettled, shapes)
     return routes

@@ -5,28 +5,26 @@ All are frozen and none is callable, so `optax.inject_hyperparams` leaves them a
 
 import dataclasses
 import enum
-import numbers
 from collections.abc import Sequence
 from typing import Any, Self
 
+from muon_optax._common.checks import NonNegativeInt, PositiveInt, check, check_fields
 
-def whole_number(name: str, value: Any, minimum: int | None = 1) -> int:
+Shape = tuple[int, ...]
+
+
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     """`value` as an int, or an error that names the option."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r}.")
-    if minimum is not None and value < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, got {value}.")
-    return int(value)
+    return check(name, value, PositiveInt if minimum else NonNegativeInt)
 
 
 def queries_per_group(heads: int, kv_heads: int | None) -> int:
     """How many query heads share one key head."""
-    heads = whole_number("heads", heads)
-    if kv_heads is None:
-        return 1
-    if heads % whole_number("kv_heads", kv_heads):
+    heads = check("heads", heads, PositiveInt)
+    groups = check("kv_heads", kv_heads, PositiveInt | None) or heads
+    if heads % groups:
         raise ValueError(f"heads={heads} must be a multiple of kv_heads={kv_heads}.")
-    return heads // kv_heads
+    return heads // groups
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,32 +42,43 @@ class Split:
         padding: Trailing outputs that belong to no block and get a zero update.
     """
 
-    sizes: Sequence[int]
-    repeat: int = 1
+    sizes: Sequence[PositiveInt]
+    repeat: PositiveInt = 1
     gather: bool = False
-    padding: int = 0
+    padding: NonNegativeInt = 0
 
     def __post_init__(self) -> None:
-        if not hasattr(self.sizes, "__len__"):
-            raise TypeError(f"Split sizes must be a sequence such as (64, 64), got {self.sizes!r}.")
-        if len(self.sizes) == 0:
+        check_fields(self)
+        if not self.sizes:
             raise ValueError("Split sizes must hold at least one size.")
-        sizes = tuple(whole_number("Each of a Split's sizes", size) for size in self.sizes)
-        object.__setattr__(self, "sizes", sizes)
-        object.__setattr__(self, "repeat", whole_number("Split repeat", self.repeat))
-        object.__setattr__(self, "padding", whole_number("Split padding", self.padding, 0))
 
     @classmethod
     def qkv(
-        cls, heads: int, head_dim: int, kv_heads: int | None = None, interleaved: bool = False
+        cls,
+        heads: int,
+        head_dim: int,
+        kv_heads: int | None = None,
+        interleaved: bool = False,
+        *,
+        per_head: bool = False,
     ) -> Self:
         """Q, K and V as three blocks.
 
-        The outputs are all of Q, then K, then V; or, if `interleaved`, one key head after
-        another, each as its query heads, its K and its V.
+        Args:
+            heads: The query heads.
+            head_dim: The outputs of each head.
+            kv_heads: The key and value heads, if fewer.
+            interleaved: If false, the outputs are all of Q, then K, then V. If true, one key head
+                after another, each as its query heads, its K and its V.
+            per_head: Whether each head of Q and of K is a block of its own. So is each head of V
+                if `interleaved`; otherwise V stays whole.
         """
         group = queries_per_group(heads, kv_heads)
         groups = heads // group
+        if per_head and interleaved:
+            return cls((head_dim,), repeat=heads + 2 * groups)
+        if per_head:
+            return cls((head_dim,) * (heads + groups) + (groups * head_dim,))
         if interleaved:
             return cls((group * head_dim, head_dim, head_dim), repeat=groups, gather=True)
         return cls((heads * head_dim, groups * head_dim, groups * head_dim))
@@ -104,6 +113,11 @@ class Matrix:
         out_axes: The axis, or axes, of the outputs, flattened in the order given. All other
             axes (layers, experts) hold independent matrices.
         split: How to cut the outputs into blocks.
+
+    Example:
+        A `[width, layers, heads, dim]` kernel is one `width × heads·dim` matrix a layer:
+
+            mx.Matrix(in_axes=0, out_axes=(2, 3))
     """
 
     in_axes: int | Sequence[int] = -2
@@ -111,15 +125,13 @@ class Matrix:
     split: Split | None = None
 
     def __post_init__(self) -> None:
+        check_fields(self)
         for name in ("in_axes", "out_axes"):
-            value = getattr(self, name)
-            given = value if isinstance(value, Sequence) else (value,)
-            axes = tuple(whole_number(f"Each of a Matrix's {name}", a, None) for a in given)
-            if not axes:
+            axes = getattr(self, name)
+            if axes == ():
                 raise ValueError(f"Matrix {name} must name at least one axis.")
-            object.__setattr__(self, name, axes[0] if len(axes) == 1 else axes)
-        if not isinstance(self.split, Split | None):
-            raise TypeError(f"Matrix split must be a Split, got {self.split!r}.")
+            if isinstance(axes, tuple) and len(axes) == 1:
+                object.__setattr__(self, name, axes[0])
 
 
 class Aux(enum.Enum):
