@@ -17,14 +17,15 @@ import jax
 
 from muon_optax.data import load_tokenizer
 from muon_optax.train import load_config
-from muon_optax.train.checkpoints import Checkpoints
-from muon_optax.train.config_files import with_vocabulary
-from muon_optax.train.feed import Feed
-from muon_optax.train.folder import RunFolder
+from muon_optax.train.storage.checkpoints import Checkpoints
+from muon_optax.train.config.loading import with_vocabulary
 from muon_optax.train.loop import Loop
-from muon_optax.train.plan import Plan
-from muon_optax.train.reporter import Reporter
-from muon_optax.train.signals import StopSignal
+from muon_optax.train.evaluation import HeldOut
+from muon_optax.train.storage.folder import RunFolder
+from muon_optax.train.loop import Loop
+from muon_optax.train.program import Program
+from muon_optax.train.reporting.reporter import Reporter
+from muon_optax.train.hosts import StopSignal
 
 
 def main() -> None:
@@ -37,17 +38,19 @@ def main() -> None:
     # The shuffle window is small so that reading and tokenizing happen during the timings.
     settings = {"eval.batches": 0, "checkpoint.every": 10**9, "data.shuffle_window": 2**15}
     config = with_vocabulary(load_config(args.config, settings))
-    plan = Plan(config, jax.devices())
+    program = Program(config, jax.devices())
+    tokenizer = load_tokenizer(config.data.tokenizer)
     with (
         tempfile.TemporaryDirectory() as out,
         RunFolder.open(out) as folder,
-        closing(Feed(plan, load_tokenizer(config.data.tokenizer), None)) as feed,
+        closing(program.batches(tokenizer, None)) as batches,
         closing(Reporter(config, folder.local, 0)) as reporter,
         closing(Checkpoints(folder.path, 0, 1)) as checkpoints,
-        StopSignal(plan.mesh) as stop,
+        StopSignal(program.mesh) as stop,
     ):
-        loop, step = Loop(plan, feed, folder, plan.create_state()), plan.compile_step()
-        batch = next(feed.batches)
+        held_out = HeldOut(program, tokenizer, None)
+        loop = Loop(program, batches, held_out, folder, program.create_state(), None)
+        step, batch = program.compile_step(), next(batches)
 
         def bare() -> None:
             for _ in range(args.steps):

@@ -75,7 +75,7 @@ def test_a_mistake_gets_a_short_error(arguments, message, capsys):
 
 def test_train_takes_the_column_and_format_that_peek_does(monkeypatch):
     configs = []
-    monkeypatch.setattr("muon_optax.train.dry_run.report", configs.append)
+    monkeypatch.setattr("muon_optax.train.reporting.dry_run.report", configs.append)
     options = ["--column", "body", "--format", "kind=csv", "--format", "encoding=cp1252"]
     assert main(["train", "--dry-run", "--data", "a.dat", *options]) == 0
     expected = Source("a.dat", column="body", format=FileFormat("csv", encoding="cp1252"))

@@ -19,7 +19,7 @@ from benchmarks.sweep.contenders import CONTENDERS
 from muon_optax.data import token_batches
 from muon_optax.models import Transformer
 from muon_optax.train import Config, load_config
-from muon_optax.train.config_files import with_vocabulary
+from muon_optax.train.config.loading import with_vocabulary
 from muon_optax.train.loss import Batch, language_loss
 from muon_optax.train.optimizer import make_schedule
 from muon_optax.train.state import variables_of, with_variables

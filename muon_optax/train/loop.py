@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from muon_optax.data import DataError
-from muon_optax.train.checkpoints import Checkpoints, Record, describe_arrays
-from muon_optax.train.feed import Feed, shared_position
-from muon_optax.train.folder import RunFolder
-from muon_optax.train.plan import Plan
-from muon_optax.train.reporter import Reporter
-from muon_optax.train.signals import Interrupted, StopSignal
+from muon_optax.data import DataError, merge_states
+from muon_optax.train.storage.checkpoints import VERSION, Checkpoints, Record, describe_arrays
+from muon_optax.train import hosts
+from muon_optax.train.evaluation import HeldOut
+from muon_optax.train.storage.folder import RunFolder
+from muon_optax.train.program import Program
+from muon_optax.train.reporting.reporter import Reporter
+from muon_optax.train.hosts import Interrupted, StopSignal
 from muon_optax.train.state import TrainState
 
 
@@ -24,14 +25,21 @@ class Loop:
     checkpoints it only queues work, and reads no result that the devices still need time for.
     """
 
-    def __init__(self, plan: Plan, feed: Feed, folder: RunFolder, state: TrainState) -> None:
+    def __init__(
+        self,
+        program: Program,
+        batches: Any,
+        held_out: HeldOut,
+        folder: RunFolder,
+        state: TrainState,
+        record: Record | None,
+    ) -> None:
         self.state, self.step = state, int(state.step)
-        self._config, self._feed, self._folder = plan.config, feed, folder
-        self._position = feed.batches.get_state()
-        feed.batches.start_prefetch()
-        self._train_step = plan.compile_step()
-        if feed.held_out:
-            self._eval_step = plan.compile_evaluation()
+        self._config, self._batches, self._held_out = program.config, batches, held_out
+        self._folder, self._began_with = folder, record.began_with if record else VERSION
+        self._position = batches.get_state()
+        batches.start_prefetch()
+        self._train_step = program.compile_step()
 
     def run(self, reporter: Reporter, checkpoints: Checkpoints, stop: StopSignal) -> None:
         """Trains until the last step or a signal, and saves where it got to."""
@@ -58,15 +66,14 @@ class Loop:
     def _take_step(self, stop: StopSignal) -> dict[str, Any]:
         asked = time.perf_counter()
         with stop.interruptible():  # An outage must not use up a preemption's grace period.
-            batch = next(self._feed.batches)
+            batch = next(self._batches)
         waited = time.perf_counter() - asked
-        self._position = self._feed.batches.get_state()
+        self._position = self._batches.get_state()
         self.state, metrics = self._train_step(self.state, batch)
         self.step += 1
         due = self.step % self._config.eval.every == 0 or self.step == self._config.steps
-        if due and self._feed.held_out:
-            sums = [self._eval_step(self.state.params, batch) for batch in self._feed.held_out]
-            metrics["eval_loss"] = _mean_loss(sums)
+        if due:
+            metrics |= self._held_out.losses(self.state.params)
         return {"step": self.step, **metrics, "data_wait_seconds": waited}
 
     def _save(self, reporter: Reporter, checkpoints: Checkpoints) -> None:
@@ -78,14 +85,9 @@ class Loop:
         record = Record(
             step=self.step,
             config=dataclasses.asdict(self._config),
-            data=shared_position(self._position),
-            eval_data=self._feed.held_out_start,
+            data=merge_states(hosts.gather(self._position)),
+            eval_data=self._held_out.start,
             arrays=describe_arrays(self.state),
+            began_with=self._began_with,
         )
         checkpoints.save(self.state, record)
-
-
-@jax.jit
-def _mean_loss(sums: list[jax.Array]) -> jax.Array:
-    total, count = jnp.stack(sums).sum(0)
-    return total / count

@@ -4,13 +4,15 @@ import dataclasses
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 
 import muon_optax as mx
 from muon_optax.models import Transformer
-from muon_optax.train.config import Config, OptimizerConfig, SplitConfig
-from muon_optax.train.errors import TrainError
+from muon_optax.train.config.optimizer import OptimizerConfig, SplitConfig
+from muon_optax.train.config.tables import Config
+from muon_optax._common.errors import TrainError
 
 
 def make_schedule(config: Config, peak: float | None = None) -> optax.Schedule:
@@ -40,7 +42,7 @@ def make_layout(config: OptimizerConfig, model: Transformer) -> Any:
     """The model's own layout, with `config.layout` taking precedence."""
     if config.name == "adamw":
         return mx.AUX
-    return mx.layout_of(model, {pattern: _rule(rule) for pattern, rule in config.layout.items()})
+    return _muon_layout(config, model)
 
 
 def make_optimizer(
@@ -70,6 +72,8 @@ def make_optimizer(
         hyperball=c.hyperball,
         shardings=shardings,
     )
+    if c.name == "adamw" and c.aux_learning_rate:
+        tx = _matrices_scaled(tx, _muon_layout(c, model), c.peak_rate / c.aux_learning_rate)
     if c.qk_clip is not None:
         tx = optax.chain(tx, mx.qk_clip(model.qk_heads(), **dataclasses.asdict(c.qk_clip)))
     if c.master_weights:
@@ -77,6 +81,28 @@ def make_optimizer(
     if c.skip_bad_steps:
         tx = mx.skip_bad_steps(tx, max_grad_norm=c.max_grad_norm or math.inf)
     return tx
+
+
+def _muon_layout(config: OptimizerConfig, model: Transformer) -> Any:
+    return mx.layout_of(model, {pattern: _rule(rule) for pattern, rule in config.layout.items()})
+
+
+def _matrices_scaled(
+    tx: optax.GradientTransformationExtraArgs, layout: Any, factor: float
+) -> optax.GradientTransformationExtraArgs:
+    """Gives the leaves that Muon would train `factor` times the rate, in the same state.
+
+    To `mx.muon`, every leaf of an AdamW run is auxiliary. Its update is linear in the rate.
+    """
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        updates, state = tx.update(grads, state, params, **extra)
+        # Adam keeps moments for the auxiliary leaves alone.
+        moments = jax.eval_shape(mx.scale_by_adam(layout).init, grads).mu
+        aux = {path for path, _ in jax.tree.leaves_with_path(moments)}
+        return jax.tree.map_with_path(lambda p, u: u if p in aux else factor * u, updates), state
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
 
 
 def _rule(rule: str | SplitConfig) -> Any:

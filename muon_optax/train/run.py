@@ -10,18 +10,18 @@ import jax
 from muon_optax.data import load_tokenizer
 from muon_optax.models import Transformer
 from muon_optax.train import hosts
-from muon_optax.train.checkpoints import Checkpoints, Record, restore_newest
-from muon_optax.train.config import Config
-from muon_optax.train.config_files import with_vocabulary
-from muon_optax.train.feed import Feed
-from muon_optax.train.folder import TOKENIZER, RunFolder
+from muon_optax.train.storage.checkpoints import Checkpoints, Record, restore_newest
+from muon_optax.train.config.tables import Config
+from muon_optax.train.config.loading import with_vocabulary
+from muon_optax.train.evaluation import HeldOut
+from muon_optax.train.storage.folder import TOKENIZER, RunFolder
 from muon_optax.train.loop import Loop
 from muon_optax.train.mesh import describe_mesh
-from muon_optax.train.plan import Plan
-from muon_optax.train.plot import plot_runs
-from muon_optax.train.reporter import Reporter
-from muon_optax.train.resume import check_resumable, log_resumption
-from muon_optax.train.signals import StopSignal
+from muon_optax.train.program import Program
+from muon_optax.train.reporting.plot import plot_runs
+from muon_optax.train.reporting.reporter import Reporter
+from muon_optax.train.config.changes import check_resumable, log_resumption, settled
+from muon_optax.train.hosts import StopSignal
 from muon_optax.train.state import TrainState
 
 logger = logging.getLogger(__name__)
@@ -47,33 +47,36 @@ def train(config: Config) -> Outcome:
     For many hosts, initialize `jax.distributed` first and call this on each.
     """
     tokenizer = load_tokenizer(config.data.tokenizer)
-    # Checkpoints store the rate itself, so a later release's default cannot change it unseen.
-    optimizer = dataclasses.replace(config.optimizer, learning_rate=config.optimizer.peak_rate)
-    config = with_vocabulary(dataclasses.replace(config, optimizer=optimizer), tokenizer.vocab_size)
-    plan = Plan(config, jax.devices())
+    config = with_vocabulary(config, tokenizer.vocab_size)
+    program = Program(settled(config, None), jax.devices())
     logger.info(
         "%s parameters, %s, mesh %s on %s, writing to %s",
-        f"{plan.parameters:,}",
+        f"{program.parameters:,}",
         config.optimizer.name,
-        describe_mesh(plan.mesh.shape),
+        describe_mesh(program.mesh.shape),
         jax.devices()[0].device_kind,
         config.out,
     )
 
     def target(record: Record) -> TrainState:
-        check_resumable(record, config, plan.state)
-        return plan.state
+        nonlocal program
+        if (own := settled(config, record)) != program.config:
+            program = Program(own, jax.devices())
+        check_resumable(record, own, program.state)
+        return program.state
 
     with RunFolder.open(config.out) as folder:
         state, record = restore_newest(folder.path, target) or (None, None)
-        with closing(Feed(plan, tokenizer, record)) as feed:
+        config = program.config
+        held_out = HeldOut(program, tokenizer, record and record.eval_data)
+        with closing(program.batches(tokenizer, record and record.data)) as feed:
             if record is not None:
                 log_resumption(record, config)
-            loop = Loop(plan, feed, folder, state or plan.create_state())
+            loop = Loop(program, feed, held_out, folder, state or program.create_state(), record)
             # Only now that nothing has refused the run does it change the folder.
             with (
                 folder.claimed(dataclasses.asdict(config)),
-                StopSignal(plan.mesh) as stop,
+                StopSignal(program.mesh) as stop,
                 closing(Reporter(config, folder.local, loop.step)) as reporter,
                 closing(Checkpoints(folder.path, loop.step, config.checkpoint.keep)) as checkpoints,
             ):
@@ -83,4 +86,4 @@ def train(config: Config) -> Outcome:
         if hosts.is_primary() and not stop.number:
             plot_runs({folder.path.name: folder.local}, folder.local / "loss.png")
             folder.sync()
-    return Outcome(loop.state.merge(plan.model), loop.step, stop.number)
+    return Outcome(loop.state.merge(program.model), loop.step, stop.number)

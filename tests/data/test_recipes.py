@@ -6,7 +6,7 @@ import re
 import pytest
 
 from muon_optax.data import load_tokenizer, token_batches
-from muon_optax.train.config_files import load_config
+from muon_optax.train.config.loading import load_config
 from tests.data.helpers import ROOT, joined, take, write
 
 

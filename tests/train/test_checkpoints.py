@@ -13,7 +13,7 @@ from etils import epath
 
 from muon_optax.data import DataError
 from muon_optax.train import TrainError, train
-from muon_optax.train.checkpoints import Checkpoints, Record, restore_newest
+from muon_optax.train.storage.checkpoints import Checkpoints, Record, restore_newest
 from tests.train.helpers import contents, rewound, rows_of, steps_saved, write_corpus
 
 
@@ -151,11 +151,11 @@ def test_nothing_restarts_in_silence_when_every_checkpoint_is_damaged(project, o
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(project, out):
     file = out / "checkpoints" / "16" / "record" / "metadata"
-    record = json.loads(file.read_text()) | {"version": 2, "novelty": 1}
+    record = json.loads(file.read_text()) | {"version": 9, "novelty": 1}
     del record["crc32"]
     record["crc32"] = zlib.crc32(json.dumps(record, sort_keys=True).encode())
     file.write_text(json.dumps(record))
-    assert "has format version 2" in refusal(project.config(out), out)
+    assert "has format version 9" in refusal(project.config(out), out)
 
 
 def test_a_harmless_change_is_allowed_and_shown(project, finished, out, caplog):

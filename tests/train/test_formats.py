@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from muon_optax.data.stream import state as data_state
-from muon_optax.train import checkpoints, load_config, train
+from muon_optax.train import load_config, train
+from muon_optax.train.storage import checkpoints
 from tests.train.helpers import column
 
 FIXTURES = Path(__file__).parent / "fixtures"

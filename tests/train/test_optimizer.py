@@ -93,3 +93,15 @@ def test_a_configs_layout_overrides_the_models():
     params = weights_of(model)
     updates = (first_update(mx.muon_split(x), params) for x in (layout, by_hand))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), *updates)
+
+
+def test_adamw_keeps_the_auxiliary_rate_for_the_weights_that_muon_would_leave_to_adam():
+    model = make_model(MHA)
+    params = weights_of(model)
+    one = first_update(from_config(model, name="adamw"), params)
+    two = first_update(from_config(model, name="adamw", aux_learning_rate=0.125), params)
+    for (path, fast), actual in zip(
+        jax.tree.leaves_with_path(one), jax.tree.leaves(two), strict=True
+    ):
+        is_matrix = (path[0].key, path[-1].key) == ("blocks", "kernel")
+        np.testing.assert_allclose(actual, fast if is_matrix else fast / 4, rtol=1e-5)

@@ -25,7 +25,7 @@ from tests.train.helpers import (
 SAVE_ALWAYS = ("--checkpoint-every", 1)
 SIGNAL_AFTER_STEP_11 = """
 import os
-from muon_optax.train.reporter import Reporter
+from muon_optax.train.reporting.reporter import Reporter
 add = Reporter.add
 Reporter.add = lambda self, row: (add(self, row), row["step"] == 11 and os.kill(os.getpid(), {}))
 """

@@ -12,7 +12,7 @@ import pytest
 from muon_optax.data import OutageError, token_batches
 from muon_optax.train import TrainError, train
 from muon_optax.train.loop import Loop
-from muon_optax.train.saved import load_model
+from muon_optax.train.storage.runs import load_model
 from tests.fake_hub import Fault, Hub
 from tests.models.helpers import reference, softmax
 from tests.train.helpers import (

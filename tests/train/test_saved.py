@@ -10,7 +10,7 @@ import pytest
 from muon_optax.cli import main
 from muon_optax.data import load_tokenizer
 from muon_optax.train import load_config, load_model, train
-from muon_optax.train.saved import sample_text
+from muon_optax.train.inference import sample_text
 from tests.train.helpers import column
 
 

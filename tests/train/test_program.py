@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from muon_optax.train import TrainError, load_config
-from muon_optax.train.config_files import with_vocabulary
+from muon_optax.train.config.loading import with_vocabulary
 from muon_optax.train.mesh import arrange
-from muon_optax.train.plan import Plan
+from muon_optax.train.program import Program
 
 SMALL = {"batch_size": 16, "seq_len": 8, "model": {"width": 16, "layers": 2, "hidden": 32}}
 EVERYTHING = {
@@ -20,9 +20,9 @@ EVERYTHING = {
 }
 
 
-def plan_for(mesh, settings=()):
+def program_for(mesh, settings=()):
     config = load_config(None, {**SMALL, **dict(settings), "mesh": mesh})
-    return Plan(with_vocabulary(config), jax.devices())
+    return Program(with_vocabulary(config), jax.devices())
 
 
 def random_batch(seed):
@@ -38,14 +38,14 @@ def random_batch(seed):
 
 
 def test_the_data_axis_takes_the_rest_unless_it_is_stated(caplog):
-    assert dict(plan_for({"fsdp": 2}).mesh.shape) == {
+    assert dict(program_for({"fsdp": 2}).mesh.shape) == {
         "data": 4,
         "fsdp": 2,
         "expert": 1,
         "tensor": 1,
     }
     assert not caplog.text
-    assert plan_for({"data": 1, "fsdp": 2}).mesh.size == 2
+    assert program_for({"data": 1, "fsdp": 2}).mesh.size == 2
     assert "uses only 2 of the 8 devices" in caplog.text
 
 
@@ -80,16 +80,16 @@ def test_only_the_data_axis_crosses_between_tpu_slices():
 )
 def test_an_impossible_plan_is_named(mesh, settings, message):
     with pytest.raises(TrainError, match=re.escape(message)):
-        plan_for(mesh, settings)
+        program_for(mesh, settings)
 
 
 def test_latent_attention_and_experts_on_a_three_axis_mesh_follow_one_device(capfd):
     def run(mesh):
-        plan = plan_for(mesh, EVERYTHING | {"optimizer.newton_schulz.dtype": "float32"})
-        state, step, rows = plan.create_state(), plan.compile_step(), []
+        program = program_for(mesh, EVERYTHING | {"optimizer.newton_schulz.dtype": "float32"})
+        state, step, rows = program.create_state(), program.compile_step(), []
         shards = [x.addressable_shards[0].data.shape for x in jax.tree.leaves(state.opt_state)]
         for seed in range(6):
-            state, row = step(state, jax.device_put(random_batch(seed), plan.batch_sharding))
+            state, row = step(state, jax.device_put(random_batch(seed), program.batch_sharding))
             rows.append(jax.device_get(row))
         return shards, jax.device_get(state.params), rows
 
@@ -109,12 +109,12 @@ def test_latent_attention_and_experts_on_a_three_axis_mesh_follow_one_device(cap
 )
 def test_the_step_lowers_for_accelerators(platform, mesh, settings):
     bf16 = {"model.dtype": "bfloat16", "optimizer.master_weights": True}
-    plan = plan_for(mesh, settings | bf16)
-    with jax.set_mesh(plan.mesh):
-        exported = jax.export.export(plan.step, platforms=[platform])(plan.state, plan.batch)
+    program = program_for(mesh, settings | bf16)
+    with jax.set_mesh(program.mesh):
+        exported = jax.export.export(program.step, platforms=[platform])(program.state, program.batch)
     assert (exported.platforms, exported.nr_devices) == ((platform,), 8)
     module = exported.mlir_module()
     assert re.search(r"dot_general.*bf16>, tensor<[\dx]+bf16>\) -> tensor<[\dx]+f32>", module)
     assert "callback" not in module
     donated = len(re.findall(r"jax\.buffer_donor|tf\.aliasing_output", module))
-    assert donated == len(exported.module_kept_var_idx) - len(plan.batch)
+    assert donated == len(exported.module_kept_var_idx) - len(program.batch)

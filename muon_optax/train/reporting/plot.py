@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 from matplotlib.figure import Figure
 
-from muon_optax.train.errors import TrainError, blame
-from muon_optax.train.folder import METRICS, run_path
-from muon_optax.train.logs import Row, parse_rows
+from muon_optax._common.errors import TrainError, blame
+from muon_optax.train.storage.folder import METRICS, run_path
+from muon_optax.train.reporting.logs import Row, parse_rows
 
 
 def read_metrics(run: str | os.PathLike[str]) -> list[Row]:

@@ -6,12 +6,10 @@ import logging
 import sys
 from typing import Any
 
-from tqdm import tqdm
-
 
 @functools.cache
 def set_up() -> None:
-    """Shows the package's log above the progress bar."""
+    """Shows the package's log on stderr, above the progress bar if there is one."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Data and samples may hold any character.
         sys.stdout.reconfigure(errors="backslashreplace")
     root = logging.getLogger()
@@ -25,7 +23,9 @@ def set_up() -> None:
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        tqdm.write(level + record.getMessage(), file=sys.stderr)
+        # A command that draws no bar need not have tqdm installed.
+        write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules else print
+        write(level + record.getMessage(), file=sys.stderr)
 
 
 def _hide_echoes() -> None:

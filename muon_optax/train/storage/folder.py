@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import filelock
 from etils import epath
 
 from muon_optax.train import hosts
-from muon_optax.train.errors import TrainError, blame
+from muon_optax._common.errors import TrainError, blame
 
 METRICS = "metrics.jsonl"
 TOKENIZER = "tokenizer"
@@ -99,3 +100,10 @@ class RunFolder:
             return (self.path / ".owner").read_text() == self._owner
         except FileNotFoundError:
             return False
+
+
+def brief(error: BaseException) -> str:
+    """An error on one short line, without the paths and payloads that TensorStore adds."""
+    text = re.sub(r'"([^"]*)"', lambda m: '"..."' if "/" in m[1] else m[0], str(error))
+    text = re.split(r" \[[a-z_ ]+='", text)[0]
+    return " ".join(text.split())[:400] or type(error).__name__

@@ -20,12 +20,13 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from muon_optax.train import hosts
-from muon_optax.train.errors import TrainError, brief
+from muon_optax._common.errors import TrainError
+from muon_optax.train.storage.folder import brief
 from muon_optax.train.state import TrainState
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Record:
         data: The training stream's position, which any number of hosts can resume from.
         eval_data: The start of the held-out stream, which pins its commit.
         arrays: Each array's type and shape, by name.
+        began_with: The format version of the release that began the run.
     """
 
     step: int
@@ -45,6 +47,7 @@ class Record:
     data: Any
     eval_data: Any
     arrays: dict[str, str]
+    began_with: int = VERSION
 
 
 def describe_arrays(state: TrainState) -> dict[str, str]:
@@ -170,7 +173,7 @@ def _read_record(checkpoint: epath.Path) -> tuple[Record, dict[str, int]]:
             f"{VERSION}: upgrade it"
         )
     checksums = content.pop("checksums")
-    return Record(**content), checksums
+    return Record(**{"began_with": version} | content), checksums
 
 
 def _read_state(checkpoint: epath.Path, target: TrainState) -> TrainState:

@@ -10,11 +10,12 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 import muon_optax as mx
+from muon_optax.data import Tokenizer, token_batches
 from muon_optax.models import Transformer
 from muon_optax.models.llama import read_llama_weights
 from muon_optax.models.sharding import BATCH_AXES
-from muon_optax.train.config import Config
-from muon_optax.train.errors import blame
+from muon_optax.train.config.tables import Config
+from muon_optax._common.errors import blame
 from muon_optax.train.loss import Batch, language_loss
 from muon_optax.train.mesh import check_divisible, make_mesh, param_shardings
 from muon_optax.train.optimizer import make_optimizer, make_schedule
@@ -27,7 +28,7 @@ _BATCH_DTYPES = {
 }
 
 
-class Plan:
+class Program:
     """What training `config` on `devices` takes. `config.model.vocab_size` must be set.
 
     Attributes:
@@ -89,18 +90,24 @@ class Plan:
         with jax.set_mesh(self.mesh), blame("optimizer"):
             return self.step.lower(self.state, self.batch).compile()
 
-    def compile_evaluation(self) -> jax.stages.Compiled:
-        """`(params, batch) -> [summed loss, targets]`."""
-
-        def evaluate(params: Any, batch: Batch) -> jax.Array:
-            def sums(part: Batch) -> jax.Array:
-                loss = language_loss(with_variables(self.model, params, {}), part)
-                return jnp.stack([loss.total, loss.targets])
-
-            return jax.lax.map(sums, cut(batch, self.config.microbatches)).sum(0)
-
-        with jax.set_mesh(self.mesh):
-            return jax.jit(evaluate).lower(self.state.params, self.batch).compile()
+    def batches(self, tokenizer: Tokenizer, position: Any, *, evaluation: bool = False) -> Any:
+        """An iterator of the run's batches, on its devices, from a saved position if any."""
+        config = self.config
+        dataset = token_batches(
+            config.data,
+            batch_size=config.batch_size,
+            seq_len=config.seq_len,
+            seed=config.seed,
+            evaluation=evaluation,
+            objective="causal" if config.model.kind == "decoder" else "masked",
+            mask_rate=config.mask_rate,
+            sharding=self.batch_sharding,
+            tokenizer=tokenizer,
+        )
+        batches = iter(dataset)
+        if position is not None:
+            batches.set_state(position)
+        return batches
 
     def _first_state(self, weights: Any) -> TrainState:
         masters = self.config.optimizer.master_weights

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from muon_optax.train.errors import TrainError
+from muon_optax._common.errors import TrainError
 
 logger = logging.getLogger(__name__)
 

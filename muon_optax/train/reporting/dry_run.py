@@ -6,32 +6,32 @@ from typing import Any
 import jax
 
 import muon_optax as mx
-from muon_optax.train.config import Config
-from muon_optax.train.config_files import with_vocabulary
+from muon_optax.train.config.tables import Config
+from muon_optax.train.config.loading import with_vocabulary
 from muon_optax.train.mesh import describe_mesh, fewest_devices
 from muon_optax.train.optimizer import make_layout
-from muon_optax.train.plan import Plan
+from muon_optax.train.program import Program
 
 
 def report(config: Config) -> str:
     """Compiles the step, and reports parameters, routing and memory. No data is read."""
-    plan = Plan(with_vocabulary(config), _devices(fewest_devices(config.mesh)))
-    memory: Any = plan.compile_step().memory_analysis()
+    program = Program(with_vocabulary(config), _devices(fewest_devices(config.mesh)))
+    memory: Any = program.compile_step().memory_analysis()
     sizes = {
-        "weights": _bytes_a_device(plan.state.params),
-        "optimizer state": _bytes_a_device(plan.state.opt_state),
+        "weights": _bytes_a_device(program.state.params),
+        "optimizer state": _bytes_a_device(program.state.opt_state),
         "gradients, activations and other temporaries": memory.temp_size_in_bytes,
     }
     sizes["total"] = sum(sizes.values())
-    layout = make_layout(config.optimizer, plan.model)
-    kind = plan.mesh.devices.flat[0].device_kind
+    layout = make_layout(config.optimizer, program.model)
+    kind = program.mesh.devices.flat[0].device_kind
     return "\n".join(
         [
-            mx.describe(plan.state.params, layout, scale=config.optimizer.scale),
+            mx.describe(program.state.params, layout, scale=config.optimizer.scale),
             "",
-            f"parameters: {plan.parameters:,}",
+            f"parameters: {program.parameters:,}",
             f"tokens: {config.steps * config.batch_size * config.seq_len:,}",
-            f"mesh: {describe_mesh(plan.mesh.shape)}, {plan.mesh.size} device(s)",
+            f"mesh: {describe_mesh(program.mesh.shape)}, {program.mesh.size} device(s)",
             f"memory a device, as compiled for {kind}:",
             *(f"  {size / 2**20:12,.1f} MiB  {name}" for name, size in sizes.items()),
         ]

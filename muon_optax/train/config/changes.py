@@ -4,13 +4,15 @@ import dataclasses
 import fnmatch
 import json
 import logging
+import operator
 from collections.abc import Mapping
 from typing import Any
 
-from muon_optax.train.checkpoints import Record, describe_arrays
-from muon_optax.train.config import Config
-from muon_optax.train.errors import TrainError
-from muon_optax.train.parse import parse
+from muon_optax.train.storage.checkpoints import Record, describe_arrays
+from muon_optax.train.config.tables import Config, replaced
+from muon_optax.train.config.optimizer import FORMER_DEFAULTS
+from muon_optax._common.errors import TrainError
+from muon_optax._common.checks import parse
 from muon_optax.train.state import TrainState
 
 logger = logging.getLogger(__name__)
@@ -24,6 +26,42 @@ _FIXED = (
 # refuses other files and another tokenizer by itself.
 _FREE = ("model.dtype", "model.remat", "data.retry", "data.tokenizer", "data.*.path")
 _MOST_LINES = 12
+
+
+def settled(config: Config, record: Record | None) -> Config:
+    """`config` with the defaults that are the run's own: a resumed run keeps those it began with.
+
+    Checkpoints store the result, so a later release's default cannot change a run unseen.
+    """
+    saved = record and saved_config(record)
+    rate = config.optimizer.learning_rate or (saved or config).optimizer.peak_rate
+    config = replaced(config, "optimizer.learning_rate", rate)
+    if record is None or record.began_with > 1:
+        return config
+    for key, former in FORMER_DEFAULTS.items():
+        value_in = operator.attrgetter(key)
+        if value_in(config) == value_in(Config()) and value_in(saved) == former:
+            config = replaced(config, key, former)
+    return _with_the_rate_it_had(config)
+
+
+def saved_config(record: Record) -> Config:
+    """The settings that a checkpoint was really trained with."""
+    config = parse(Config, record.config)  # This fills in the keys that were added since.
+    if record.began_with > 1:
+        return config
+    stored = _flatten(record.config)
+    for key, former in FORMER_DEFAULTS.items():
+        if not any(_under(name, (key,)) for name in stored):
+            config = replaced(config, key, former)
+    return _with_the_rate_it_had(config)
+
+
+def _with_the_rate_it_had(config: Config) -> Config:
+    """In release 0.1, an AdamW run's `aux_learning_rate` was the rate of every weight."""
+    if config.optimizer.name == "adamw" and (rate := config.optimizer.aux_learning_rate):
+        return replaced(config, "optimizer.learning_rate", rate)
+    return config
 
 
 def check_resumable(record: Record, config: Config, state: TrainState) -> None:
@@ -49,8 +87,7 @@ def log_resumption(record: Record, config: Config) -> None:
 
 
 def _changes(record: Record, config: Config) -> dict[str, str]:
-    # Parsing fills in keys that were added after the checkpoint was written.
-    saved = dataclasses.replace(parse(Config, record.config), out=config.out)
+    saved = dataclasses.replace(saved_config(record), out=config.out)
     return _differences(dataclasses.asdict(saved), dataclasses.asdict(config))
 
 

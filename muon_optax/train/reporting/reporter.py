@@ -12,15 +12,13 @@ import jax
 from tqdm import tqdm
 
 from muon_optax.train import hosts
-from muon_optax.train.config import Config
-from muon_optax.train.errors import TrainError
-from muon_optax.train.folder import METRICS
-from muon_optax.train.logs import JsonLines, Row, TensorBoard
+from muon_optax.train.config.tables import Config
+from muon_optax._common.errors import TrainError
+from muon_optax.train.storage.folder import METRICS
+from muon_optax.train.reporting.logs import JsonLines, Row, TensorBoard
 
 logger = logging.getLogger(__name__)
 
-# A step's results are read only when this many later steps have been queued behind it.
-STEPS_IN_FLIGHT = 2
 # Steps that `tokens_per_second` is averaged over.
 _SPEED_WINDOW = 20
 
@@ -49,7 +47,7 @@ class Reporter:
     def add(self, row: Row) -> None:
         """Queues a step's numbers, which the devices may still be computing."""
         self._pending.append(jax.copy_to_host_async(row))
-        while len(self._pending) > STEPS_IN_FLIGHT:
+        while len(self._pending) > hosts.STEPS_IN_FLIGHT:
             self._report(self._pending.popleft())
 
     def flush(self) -> None:

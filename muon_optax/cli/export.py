@@ -1,0 +1,26 @@
+"""Write a run's model as Hugging Face Llama safetensors."""
+
+import argparse
+import json
+import logging
+import os
+import signal
+import sys
+
+from muon_optax._common.errors import TrainError
+from muon_optax.cli._flags import add_format, add_run, count
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add_run(parser)
+    add("folder", metavar="DIR", help="a new local folder")
+
+
+def run(args: argparse.Namespace) -> None:
+    from muon_optax.train.inference import export_run
+
+    export_run(args.run, args.folder)
+    logger.info("wrote %s", args.folder)

@@ -1,0 +1,46 @@
+"""Print a dataset's first rows, as JSON lines."""
+
+import argparse
+import json
+import logging
+import os
+import signal
+import sys
+
+from muon_optax._common.errors import TrainError
+from muon_optax.cli._flags import add_format, add_run, count
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("path", nargs="+", metavar="PATH_OR_HUB_ID", help="files, folders, globs or a Hub id")
+    add("--take", type=count, default=3, metavar="N", help="how many rows; default: 3")
+    add("--config", help="the dataset's configuration")
+    add("--split", default="train", help="default: train")
+    add("--revision", help="a Hub branch, tag or commit")
+    add("--data-files", action="append", metavar="GLOB", help="files inside the dataset")
+    add("--column", action="append", metavar="NAME", help="a column to keep; default: all")
+    add_format(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from muon_optax.data import FileFormat, HFStream
+    from muon_optax.train.config.loading import parse_assignments
+    from muon_optax._common.checks import parse
+
+    stream = HFStream(
+        args.path,
+        args.config,
+        split=args.split,
+        revision=args.revision,
+        data_files=args.data_files,
+        columns=args.column,
+        format=parse(FileFormat, parse_assignments(args.format, "--format")),
+    )
+    try:
+        for _, row in zip(range(args.take), stream, strict=False):
+            # What JSON lacks becomes a string (dates, bytes) or null (NaN, infinity).
+            plain = json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)
+            print(json.dumps(plain, ensure_ascii=False), flush=True)
+    except BrokenPipeError:  # As in `... | head -1`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,28 @@
+"""Generate text from a run's newest checkpoint."""
+
+import argparse
+import json
+import logging
+import os
+import signal
+import sys
+
+from muon_optax._common.errors import TrainError
+from muon_optax.cli._flags import add_format, add_run, count
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add_run(parser)
+    add("--prompt", default="", help="the text to continue")
+    add("--tokens", type=count, metavar="N", help="the most to add; default: 200 bytes, 50 tokens")
+    add("--temperature", type=float, default=0.7, help="0 is greedy; default: 0.7")
+    add("--seed", type=count, default=0, metavar="N", help="default: 0")
+
+
+def run(args: argparse.Namespace) -> None:
+    from muon_optax.train.inference import sample_text
+    from muon_optax.train.storage.runs import load_model
+
+    options = {"tokens": args.tokens, "temperature": args.temperature, "seed": args.seed}
+    print(sample_text(*load_model(args.run), args.prompt, **options))

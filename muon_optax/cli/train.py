@@ -1,0 +1,86 @@
+"""Train a model, or resume the run in the output folder."""
+
+import argparse
+import json
+import logging
+import os
+import signal
+import sys
+
+from muon_optax._common.errors import TrainError
+from muon_optax.cli._flags import add_format, add_run, count
+
+logger = logging.getLogger(__name__)
+
+# The config keys that have a flag of their own.
+_KEYS = {
+    "steps": "steps",
+    "out": "out",
+    "optimizer": "optimizer.name",
+    "seed": "seed",
+    "checkpoint_every": "checkpoint.every",
+}
+
+
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("config", nargs="?", metavar="CONFIG.toml", help="default: a small model of Python code")
+    add("--data", nargs="+", action="extend", default=[], help="files, a Hub id or a recipe.toml")
+    add("--column", metavar="NAME", help="the column of --data that holds the text or token ids")
+    add_format(parser)
+    add("--steps", type=int, metavar="N", help="how many steps the whole run has")
+    add("--out", metavar="DIR", help="a folder or gs:// URL; default: runs/[CONFIG-]OPTIMIZER")
+    add("--optimizer", choices=["muon", "adamw"], help="default: muon")
+    add("--seed", type=int, metavar="N", help="seeds the weights and the order of the data")
+    add("--checkpoint-every", type=int, metavar="N", help="steps between checkpoints")
+    add("--mesh", metavar="fsdp=4,tensor=2", help="sizes of the axes data, fsdp, expert, tensor")
+    any_key = "any config key, such as model.width=256 or data.train.0.config=en"
+    add("--set", action="append", default=[], metavar="section.key=value", help=any_key)
+    add("--dry-run", action="store_true", help="only compile; print parameters, routing, memory")
+    add("--distributed", action="store_true", help="join the other hosts of a TPU pod or Slurm job")
+    add("--coordinator", metavar="HOST:PORT", help="or join them by hand: where host 0 listens")
+    add("--hosts", type=count, metavar="N", help="with --coordinator: how many processes")
+    add("--host-id", type=count, metavar="I", help="with --coordinator: which one this is, from 0")
+
+
+def run(args: argparse.Namespace) -> int:
+    from muon_optax.train import hosts, load_config, train
+    from muon_optax.train.reporting import dry_run
+    from muon_optax.train.config.loading import is_recipe, parse_assignments
+    from muon_optax.train.inference import sample_text
+
+    flags = vars(args)
+    overrides = {key: flags[flag] for flag, key in _KEYS.items() if flags[flag] is not None}
+    source = {f"format.{k}": v for k, v in parse_assignments(args.format, "--format").items()}
+    if args.column is not None:
+        source["column"] = args.column
+    if source and (not args.data or is_recipe(args.data)):
+        raise TrainError("--column and --format go with --data; a recipe has keys of those names")
+    overrides |= {f"data.train.0.{key}": value for key, value in source.items()}
+    if args.mesh is not None:
+        overrides["mesh"] = parse_assignments(args.mesh.split(","), "--mesh")
+    overrides |= parse_assignments(args.set, "--set")
+    config = load_config(args.config, overrides, data=args.data)
+    if args.dry_run:
+        print(dry_run.report(config))
+        return 0
+
+    if len({value is None for value in (args.coordinator, args.hosts, args.host_id)}) > 1:
+        raise TrainError("--coordinator, --hosts and --host-id go together")
+    if args.distributed or args.coordinator is not None:
+        hosts.connect(args.coordinator, args.hosts, args.host_id)
+        args.connected = True
+        if not hosts.is_primary():
+            logging.getLogger("muon_optax").setLevel(logging.WARNING)
+    outcome = train(config)
+    if outcome.signal:
+        name = signal.Signals(outcome.signal).name
+        logger.info("%s: stopped at step %d; the same command resumes", name, outcome.step)
+        return 128 + outcome.signal
+    logger.info("done: see metrics.jsonl and loss.png in %s", config.out)
+    if config.model.kind == "decoder" and not args.connected:
+        logger.info("a sample of the model's text:")
+        print(sample_text(outcome.model, config))
+    return 0

@@ -1,0 +1,1 @@
+"""What a run shows: metrics, logs, plots, and the report of a dry run."""
