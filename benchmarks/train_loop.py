@@ -17,15 +17,14 @@ import jax
 
 from muon_optax.data import load_tokenizer
 from muon_optax.train import load_config
-from muon_optax.train.storage.checkpoints import Checkpoints
 from muon_optax.train.config.loading import with_vocabulary
-from muon_optax.train.loop import Loop
 from muon_optax.train.evaluation import HeldOut
-from muon_optax.train.storage.folder import RunFolder
+from muon_optax.train.hosts import StopSignal
 from muon_optax.train.loop import Loop
 from muon_optax.train.program import Program
 from muon_optax.train.reporting.reporter import Reporter
-from muon_optax.train.hosts import StopSignal
+from muon_optax.train.storage.checkpoints import Checkpoints
+from muon_optax.train.storage.folder import RunFolder
 
 
 def main() -> None:

@@ -1,14 +1,9 @@
 """Write a run's model as Hugging Face Llama safetensors."""
 
 import argparse
-import json
 import logging
-import os
-import signal
-import sys
 
-from muon_optax._common.errors import TrainError
-from muon_optax.cli._flags import add_format, add_run, count
+from muon_optax.cli._flags import add_run
 
 logger = logging.getLogger(__name__)
 

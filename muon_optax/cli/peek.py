@@ -2,13 +2,10 @@
 
 import argparse
 import json
-import logging
 import os
-import signal
 import sys
 
-from muon_optax._common.errors import TrainError
-from muon_optax.cli._flags import add_format, add_run, count
+from muon_optax.cli._flags import add_format, count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,9 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from muon_optax._common.checks import parse
     from muon_optax.data import FileFormat, HFStream
     from muon_optax.train.config.loading import parse_assignments
-    from muon_optax._common.checks import parse
 
     stream = HFStream(
         args.path,

@@ -1,14 +1,7 @@
 """Draw the curves of one or more runs."""
 
 import argparse
-import json
 import logging
-import os
-import signal
-import sys
-
-from muon_optax._common.errors import TrainError
-from muon_optax.cli._flags import add_format, add_run, count
 
 logger = logging.getLogger(__name__)
 

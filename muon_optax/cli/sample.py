@@ -1,14 +1,8 @@
 """Generate text from a run's newest checkpoint."""
 
 import argparse
-import json
-import logging
-import os
-import signal
-import sys
 
-from muon_optax._common.errors import TrainError
-from muon_optax.cli._flags import add_format, add_run, count
+from muon_optax.cli._flags import add_run, count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

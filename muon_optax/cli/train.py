@@ -1,14 +1,11 @@
 """Train a model, or resume the run in the output folder."""
 
 import argparse
-import json
 import logging
-import os
 import signal
-import sys
 
 from muon_optax._common.errors import TrainError
-from muon_optax.cli._flags import add_format, add_run, count
+from muon_optax.cli._flags import add_format, count
 
 logger = logging.getLogger(__name__)
 
@@ -20,8 +17,6 @@ _KEYS = {
     "seed": "seed",
     "checkpoint_every": "checkpoint.every",
 }
-
-
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,9 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from muon_optax.train import hosts, load_config, train
-    from muon_optax.train.reporting import dry_run
     from muon_optax.train.config.loading import is_recipe, parse_assignments
     from muon_optax.train.inference import sample_text
+    from muon_optax.train.reporting import dry_run
 
     flags = vars(args)
     overrides = {key: flags[flag] for flag, key in _KEYS.items() if flags[flag] is not None}

@@ -5,17 +5,16 @@ import time
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from muon_optax.data import DataError, merge_states
-from muon_optax.train.storage.checkpoints import VERSION, Checkpoints, Record, describe_arrays
 from muon_optax.train import hosts
 from muon_optax.train.evaluation import HeldOut
-from muon_optax.train.storage.folder import RunFolder
+from muon_optax.train.hosts import Interrupted, StopSignal
 from muon_optax.train.program import Program
 from muon_optax.train.reporting.reporter import Reporter
-from muon_optax.train.hosts import Interrupted, StopSignal
 from muon_optax.train.state import TrainState
+from muon_optax.train.storage.checkpoints import VERSION, Checkpoints, Record, describe_arrays
+from muon_optax.train.storage.folder import RunFolder
 
 
 class Loop:

@@ -11,9 +11,9 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from muon_optax._common.errors import TrainError
 from muon_optax.models.sharding import BATCH_AXES, MESH_AXES, leaf_name, partition_specs
 from muon_optax.train.config.tables import Config, MeshConfig
-from muon_optax._common.errors import TrainError
 
 logger = logging.getLogger(__name__)
 

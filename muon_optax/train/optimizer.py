@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import optax
 
 import muon_optax as mx
+from muon_optax._common.errors import TrainError
 from muon_optax.models import Transformer
 from muon_optax.train.config.optimizer import OptimizerConfig, SplitConfig
 from muon_optax.train.config.tables import Config
-from muon_optax._common.errors import TrainError
 
 
 def make_schedule(config: Config, peak: float | None = None) -> optax.Schedule:

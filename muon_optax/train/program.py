@@ -10,17 +10,17 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 import muon_optax as mx
+from muon_optax._common.errors import blame
 from muon_optax.data import Tokenizer, token_batches
 from muon_optax.models import Transformer
 from muon_optax.models.llama import read_llama_weights
 from muon_optax.models.sharding import BATCH_AXES
 from muon_optax.train.config.tables import Config
-from muon_optax._common.errors import blame
-from muon_optax.train.loss import Batch, language_loss
+from muon_optax.train.loss import language_loss
 from muon_optax.train.mesh import check_divisible, make_mesh, param_shardings
 from muon_optax.train.optimizer import make_optimizer, make_schedule
 from muon_optax.train.state import TrainState, state_shardings, variables_of, with_variables
-from muon_optax.train.step import cut, make_train_step
+from muon_optax.train.step import make_train_step
 
 _BATCH_DTYPES = {
     **dict.fromkeys(("inputs", "targets", "segment_ids", "positions"), jnp.int32),

@@ -10,19 +10,19 @@ import jax
 from muon_optax.data import load_tokenizer
 from muon_optax.models import Transformer
 from muon_optax.train import hosts
-from muon_optax.train.storage.checkpoints import Checkpoints, Record, restore_newest
-from muon_optax.train.config.tables import Config
+from muon_optax.train.config.changes import check_resumable, log_resumption, settled
 from muon_optax.train.config.loading import with_vocabulary
+from muon_optax.train.config.tables import Config
 from muon_optax.train.evaluation import HeldOut
-from muon_optax.train.storage.folder import TOKENIZER, RunFolder
+from muon_optax.train.hosts import StopSignal
 from muon_optax.train.loop import Loop
 from muon_optax.train.mesh import describe_mesh
 from muon_optax.train.program import Program
 from muon_optax.train.reporting.plot import plot_runs
 from muon_optax.train.reporting.reporter import Reporter
-from muon_optax.train.config.changes import check_resumable, log_resumption, settled
-from muon_optax.train.hosts import StopSignal
 from muon_optax.train.state import TrainState
+from muon_optax.train.storage.checkpoints import Checkpoints, Record, restore_newest
+from muon_optax.train.storage.folder import TOKENIZER, RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ import pytest
 
 from muon_optax.train import load_config, train
 from muon_optax.train.storage import checkpoints
-from tests.train.helpers import column
+from tests.train.helpers import column, rewound
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CURRENT = FIXTURES / f"checkpoint{checkpoints.VERSION}-data{data_state.VERSION}"
@@ -57,6 +57,16 @@ def test_a_stored_run_goes_on_as_it_did(fixture, tmp_path, monkeypatch, caplog):
     assert column("run", "targets") == column(fixture / "run", "targets")
     for name in ("loss", "eval_loss"):
         np.testing.assert_allclose(column("run", name), column(fixture / "run", name), rtol=1e-3)
+
+
+def test_a_released_adamw_run_keeps_its_one_rate_through_newer_checkpoints(tmp_path, monkeypatch):
+    fixture = FIXTURES / "checkpoint1-data1-adamw"
+    monkeypatch.chdir(shutil.copytree(fixture, tmp_path / "copy"))
+    train(load_config("run.toml", {"checkpoint.every": 1}))
+    monkeypatch.chdir(shutil.copytree(fixture, tmp_path / "again", ignore=lambda *_: ["run"]))
+    rewound(tmp_path / "copy" / "run", Path("run"), 4)
+    train(load_config("run.toml"))
+    np.testing.assert_allclose(column("run", "loss"), column(fixture / "run", "loss"), rtol=1e-4)
 
 
 def write_fixture():

@@ -111,7 +111,9 @@ def test_the_step_lowers_for_accelerators(platform, mesh, settings):
     bf16 = {"model.dtype": "bfloat16", "optimizer.master_weights": True}
     program = program_for(mesh, settings | bf16)
     with jax.set_mesh(program.mesh):
-        exported = jax.export.export(program.step, platforms=[platform])(program.state, program.batch)
+        exported = jax.export.export(program.step, platforms=[platform])(
+            program.state, program.batch
+        )
     assert (exported.platforms, exported.nr_devices) == ((platform,), 8)
     module = exported.mlir_module()
     assert re.search(r"dot_general.*bf16>, tensor<[\dx]+bf16>\) -> tensor<[\dx]+f32>", module)

@@ -8,12 +8,12 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from muon_optax.train.storage.checkpoints import Record, describe_arrays
-from muon_optax.train.config.tables import Config, replaced
-from muon_optax.train.config.optimizer import FORMER_DEFAULTS
-from muon_optax._common.errors import TrainError
 from muon_optax._common.checks import parse
+from muon_optax._common.errors import TrainError
+from muon_optax.train.config.optimizer import FORMER_DEFAULTS
+from muon_optax.train.config.tables import Config, replaced
 from muon_optax.train.state import TrainState
+from muon_optax.train.storage.checkpoints import Record, describe_arrays
 
 logger = logging.getLogger(__name__)
 

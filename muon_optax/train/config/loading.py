@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from muon_optax._common.checks import parse
+from muon_optax._common.errors import TrainError, blame
 from muon_optax.data import load_tokenizer, stdlib_recipe
 from muon_optax.models.llama import read_llama_config
 from muon_optax.train.config.tables import Config
-from muon_optax._common.errors import TrainError, blame
-from muon_optax._common.checks import parse
 
 Table = dict[str, Any]
 

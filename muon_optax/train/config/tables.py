@@ -61,8 +61,8 @@ class Config:
     tensorboard: bool = False
     data: Recipe = dataclasses.field(default_factory=stdlib_recipe)
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
-    optimizer: OptimizerConfig = OptimizerConfig()
-    schedule: ScheduleConfig = ScheduleConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()  # noqa: RUF009 (frozen)
+    schedule: ScheduleConfig = ScheduleConfig()  # noqa: RUF009 (frozen)
     mesh: MeshConfig = MeshConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()

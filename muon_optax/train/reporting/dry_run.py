@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 import muon_optax as mx
-from muon_optax.train.config.tables import Config
 from muon_optax.train.config.loading import with_vocabulary
+from muon_optax.train.config.tables import Config
 from muon_optax.train.mesh import describe_mesh, fewest_devices
 from muon_optax.train.optimizer import make_layout
 from muon_optax.train.program import Program

@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from muon_optax._common.errors import TrainError, blame
-from muon_optax.train.storage.folder import METRICS, run_path
 from muon_optax.train.reporting.logs import Row, parse_rows
+from muon_optax.train.storage.folder import METRICS, run_path
 
 
 def read_metrics(run: str | os.PathLike[str]) -> list[Row]:

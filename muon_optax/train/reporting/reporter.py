@@ -11,11 +11,11 @@ from pathlib import Path
 import jax
 from tqdm import tqdm
 
+from muon_optax._common.errors import TrainError
 from muon_optax.train import hosts
 from muon_optax.train.config.tables import Config
-from muon_optax._common.errors import TrainError
-from muon_optax.train.storage.folder import METRICS
 from muon_optax.train.reporting.logs import JsonLines, Row, TensorBoard
+from muon_optax.train.storage.folder import METRICS
 
 logger = logging.getLogger(__name__)
 

@@ -19,10 +19,10 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
 
-from muon_optax.train import hosts
 from muon_optax._common.errors import TrainError
-from muon_optax.train.storage.folder import brief
+from muon_optax.train import hosts
 from muon_optax.train.state import TrainState
+from muon_optax.train.storage.folder import brief
 
 logger = logging.getLogger(__name__)
 

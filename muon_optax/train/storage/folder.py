@@ -13,8 +13,8 @@ from typing import Any
 import filelock
 from etils import epath
 
-from muon_optax.train import hosts
 from muon_optax._common.errors import TrainError, blame
+from muon_optax.train import hosts
 
 METRICS = "metrics.jsonl"
 TOKENIZER = "tokenizer"

@@ -6,14 +6,13 @@ import os
 import jax
 
 import muon_optax as mx
-from muon_optax.data import load_tokenizer
-from muon_optax.models import Transformer, export_llama, generate
-from muon_optax.train.storage.checkpoints import Record, restore_newest
-from muon_optax.train.config.tables import Config, MeshConfig
-from muon_optax._common.errors import TrainError, blame
-from muon_optax.train.storage.folder import TOKENIZER, run_path
 from muon_optax._common.checks import parse
+from muon_optax._common.errors import TrainError
+from muon_optax.models import Transformer
+from muon_optax.train.config.tables import Config, MeshConfig
 from muon_optax.train.program import Program
+from muon_optax.train.storage.checkpoints import Record, restore_newest
+from muon_optax.train.storage.folder import TOKENIZER, run_path
 
 
 def load_model(run: str | os.PathLike[str]) -> tuple[Transformer, Config]:
@@ -37,5 +36,3 @@ def load_model(run: str | os.PathLike[str]) -> tuple[Transformer, Config]:
     if config.optimizer.master_weights:
         state = state._replace(params=mx.read_masters(state.params, state.opt_state))
     return state.merge(program_of(record).model), config
-
-
