@@ -18,7 +18,7 @@ from muon_optax.train.storage import checkpoints
 from tests.train.helpers import column, rewound
 
 FIXTURES = Path(__file__).parent / "fixtures"
-CURRENT = FIXTURES / f"checkpoint{checkpoints.VERSION}-data{data_state.VERSION}"
+CURRENT = FIXTURES / f"checkpoint{checkpoints.VERSION}"
 # Every transformation that keeps state is switched on.
 CONFIG = """
 out = "run"
@@ -42,10 +42,7 @@ newton_schulz = { dtype = "float32" }
 
 def test_the_current_formats_have_a_fixture():
     record = json.loads((CURRENT / "run/checkpoints/3/record/metadata").read_text())
-    assert (record["version"], record["data"]["version"]) == (
-        checkpoints.VERSION,
-        data_state.VERSION,
-    )
+    assert record["version"] == checkpoints.VERSION
 
 
 @pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("checkpoint*")), ids=lambda p: p.name)
