@@ -1,17 +1,29 @@
-"""Flax NNX reference models: a Llama-style decoder and a masked-LM encoder."""
+"""Flax NNX language models: a decoder and a masked-LM encoder, to and from Hugging Face."""
 
-from muon_optax.models.config import MLAConfig, ModelConfig, MoEConfig, RopeScaling
+from muon_optax.models.config import LoRAConfig, MLAConfig, ModelConfig, MoEConfig, RopeScaling
 from muon_optax.models.generate import generate
-from muon_optax.models.llama import export_llama, load_llama
-from muon_optax.models.transformer import Transformer
+from muon_optax.models.huggingface import (
+    export_llama,
+    export_pretrained,
+    load_llama,
+    load_pretrained,
+)
+from muon_optax.models.protocol import Encoded, LanguageModel
+from muon_optax.models.transformer import Transformer, merge_lora
 
 __all__ = [
+    "Encoded",
+    "LanguageModel",
+    "LoRAConfig",
     "MLAConfig",
     "MoEConfig",
     "ModelConfig",
     "RopeScaling",
     "Transformer",
     "export_llama",
+    "export_pretrained",
     "generate",
     "load_llama",
+    "load_pretrained",
+    "merge_lora",
 ]

@@ -1,20 +1,57 @@
 """The small pieces that attention, experts and the transformer share."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from muon_optax.models.config import ModelConfig
+import muon_optax as mx
+from muon_optax.models.config import LoRAConfig, ModelConfig
 from muon_optax.models.sharding import BATCH_AXES, constrain
 
 
-def linear(inputs: int, outputs: int, config: ModelConfig, rngs: nnx.Rngs) -> nnx.Linear:
-    return nnx.Linear(inputs, outputs, use_bias=False, dtype=config.dtype, rngs=rngs)
+class LoRALinear(nnx.Linear):
+    """A linear layer with a low-rank adapter beside its kernel. See `LoRAConfig`."""
+
+    def __init__(
+        self, inputs: int, outputs: int, lora: LoRAConfig, *, rngs: nnx.Rngs, **options: Any
+    ) -> None:
+        super().__init__(inputs, outputs, rngs=rngs, **options)
+        self.lora_scale = lora.alpha / lora.rank
+        self.lora_a = nnx.LoRAParam(
+            nnx.initializers.lecun_normal()(rngs.params(), (inputs, lora.rank))
+        )
+        self.lora_b = nnx.LoRAParam(jnp.zeros((lora.rank, outputs)))
+
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        out = super().__call__(inputs, out_sharding=out_sharding)
+        x, a, b = (y.astype(out.dtype) for y in (inputs, self.lora_a[...], self.lora_b[...]))
+        return out + (self.lora_scale * (x @ a)) @ b
+
+    def muon_layout(self) -> dict[str, mx.Matrix]:
+        """Muon orthogonalizes the update of each factor."""
+        return {"lora_a": mx.Matrix(), "lora_b": mx.Matrix()}
 
 
-def rms_norm(features: int, config: ModelConfig, rngs: nnx.Rngs) -> nnx.RMSNorm:
-    return nnx.RMSNorm(features, epsilon=config.norm_eps, dtype=config.dtype, rngs=rngs)
+def projection(
+    name: str, inputs: int, outputs: int, config: ModelConfig, rngs: nnx.Rngs
+) -> nnx.Linear:
+    """One of `config.projections`, with the bias and the adapter that the config gives it."""
+    options: dict[str, Any] = {"use_bias": config.biases in ("all", name), "dtype": config.dtype}
+    if config.lora and name in (config.lora.targets or config.projections):
+        return LoRALinear(inputs, outputs, config.lora, rngs=rngs, **options)
+    return nnx.Linear(inputs, outputs, rngs=rngs, **options)
+
+
+def norm(features: int, config: ModelConfig, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
+    """The config's kind of norm."""
+    options: dict[str, Any] = {"epsilon": config.norm_eps, "dtype": config.dtype, "rngs": rngs}
+    if config.norm == "layer":
+        # The quick variance, E[x²] − E[x]², cancels badly where the mean is large.
+        return nnx.LayerNorm(features, use_fast_variance=False, **options)
+    return nnx.RMSNorm(features, **options)
 
 
 def rope(x: jax.Array, positions: jax.Array, config: ModelConfig) -> jax.Array:
@@ -37,14 +74,16 @@ def _frequencies(features: int, config: ModelConfig) -> np.ndarray:
     return frequencies.astype(np.float32)
 
 
-class SwiGLU(nnx.Module):
-    """The feed-forward layer: `down(silu(gate(x)) * up(x))`."""
+class FeedForward(nnx.Module):
+    """SwiGLU, `down(silu(gate(x)) * up(x))`, or GPT-2's `down(gelu(up(x)))`."""
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
-        self.gate = linear(config.width, config.hidden, config, rngs)
-        self.up = linear(config.width, config.hidden, config, rngs)
-        self.down = linear(config.hidden, config.width, config, rngs)
+        self.gated = config.mlp == "swiglu"
+        if self.gated:
+            self.gate = projection("gate", config.width, config.hidden, config, rngs)
+        self.up = projection("up", config.width, config.hidden, config, rngs)
+        self.down = projection("down", config.hidden, config.width, config, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        hidden = jax.nn.silu(self.gate(x)) * self.up(x)
-        return self.down(constrain(hidden, BATCH_AXES, None, "tensor"))
+        hidden = jax.nn.silu(self.gate(x)) * self.up(x) if self.gated else jax.nn.gelu(self.up(x))
+        return self.down(constrain(hidden, BATCH_AXES, "context", "tensor"))

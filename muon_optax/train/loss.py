@@ -5,27 +5,47 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from muon_optax.models import Transformer
+from muon_optax.models import LanguageModel, Transformer
+from muon_optax.models.vocabulary import softmax_terms
 from muon_optax.train.step import Loss
 
 Batch = Mapping[str, jax.Array]
 
 
-def language_loss(model: Transformer, batch: Batch, *, max_logits: bool = False) -> Loss:
-    """Cross-entropy over a batch of `token_batches`, with the experts' balance as the penalty."""
-    encoded = model.encode(
-        batch["inputs"], batch["segment_ids"], batch["positions"], max_logits=max_logits
-    )
-    logits, weights = model.logits(encoded.hidden), batch["weights"]
-    # Unlike a gather, a masked sum needs no logits to move when the vocabulary is sharded.
-    is_target = jax.nn.one_hot(batch["targets"], logits.shape[-1], dtype=bool)
-    losses = jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(-1)
-    loss = Loss((losses * weights).sum(), weights.sum(), max_logits=encoded.max_logits)
-    if encoded.routing is None or model.config.moe is None:
-        return loss
-    # Each sequence counts as often as it has targets, so these add up over microbatches too.
-    balance, dropped = ((x.mean(0) * weights.sum(1)).sum() for x in encoded.routing)
-    return loss._replace(
-        penalty=model.config.moe.balance_weight * balance,
-        metrics={"balance_loss": balance, "dropped_fraction": dropped},
-    )
+def language_loss(
+    model: LanguageModel,
+    batch: Batch,
+    *,
+    max_logits: bool | jax.Array = False,
+    z_loss: float = 0.0,
+) -> Loss:
+    """Cross-entropy over a batch of `token_batches`, without ever forming all the logits.
+
+    Args:
+        model: Any `LanguageModel`.
+        batch: `inputs`, `targets`, `weights`, `segment_ids` and `positions`, each [batch, time].
+        max_logits: Whether to ask the model for its largest attention logits, for QK-clip. It may
+            be a traced flag, which is true on the steps that clip.
+        z_loss: The weight of PaLM's penalty on each target's squared logsumexp, which keeps the
+            logits from drifting. PaLM used 1e-4.
+
+    Returns:
+        The weighted sum over the targets. The z-loss and the experts' balance go into its
+        `penalty`, and unweighted into its `metrics`.
+    """
+    asked = {} if max_logits is False else {"max_logits": max_logits}
+    encoded = model.encode(batch["inputs"], batch["segment_ids"], batch["positions"], **asked)
+    logsumexp, target_logit = softmax_terms(encoded.hidden, model.output_kernel(), batch["targets"])
+    weights = batch["weights"]
+    penalty: jax.Array | float = 0.0
+    metrics = {}
+    if z_loss:
+        metrics["z_loss"] = (jnp.square(logsumexp) * weights).sum()
+        penalty += z_loss * metrics["z_loss"]
+    if isinstance(model, Transformer) and model.config.moe and encoded.routing:
+        # Each sequence counts as often as it has targets, so these add up over microbatches too.
+        balance, dropped = ((x.mean(0) * weights.sum(1)).sum() for x in encoded.routing)
+        metrics |= {"balance_loss": balance, "dropped_fraction": dropped}
+        penalty += model.config.moe.balance_weight * balance
+    total = ((logsumexp - target_logit) * weights).sum()
+    return Loss(total, weights.sum(), penalty, metrics or None, encoded.max_logits)

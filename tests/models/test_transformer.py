@@ -135,7 +135,7 @@ def test_layers_start_out_different():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: ModelConfig(width=0), "width must be positive"),
+        (lambda: ModelConfig(width=0), "width must be an integer of at least 1"),
         (lambda: ModelConfig(width=30, heads=4), r"heads \(4\) must divide width \(30\)"),
         (lambda: ModelConfig(heads=4, kv_heads=3), r"kv_heads \(3\) must divide heads"),
         (lambda: ModelConfig(head_dim=5), "head_dim must be even"),
