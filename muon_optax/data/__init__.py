@@ -7,9 +7,11 @@ from muon_optax.data.recipe import Recipe, Source, stdlib_recipe
 from muon_optax.data.stream.hf_stream import HFStream
 from muon_optax.data.stream.loader import HFDataLoader
 from muon_optax.data.tokens.batches import merge_states, token_batches
+from muon_optax.data.tokens.chat import ChatTemplate
 from muon_optax.data.tokens.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
+    "ChatTemplate",
     "DataError",
     "FileFormat",
     "HFDataLoader",

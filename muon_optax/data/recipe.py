@@ -79,6 +79,8 @@ class Recipe:
         retry: How to wait out network failures.
         holdout: The share of documents held out when there are no ``eval`` sources. A checksum
             of its content decides each document, so no copy of it is ever trained on.
+        chat_template: A file with a Jinja template for chats, or ``"plain"`` for the built-in
+            one. The default is the tokenizer's own.
     """
 
     train: tuple[Source, ...]
@@ -88,6 +90,7 @@ class Recipe:
     readers: PositiveInt | None = None
     retry: RetryPolicy = RetryPolicy()  # noqa: RUF009 (frozen)
     holdout: Annotated[float, Range(least=0, below=1)] = 0.01
+    chat_template: str | None = None
 
     def __post_init__(self) -> None:
         check_fields(self, DataError)

@@ -80,7 +80,7 @@ def token_batches(
     seed = check("seed", seed, NonNegativeInt, DataError)
     objective = check("objective", objective, Literal[*OBJECTIVES], DataError)
     mask_rate = check("mask_rate", mask_rate, Annotated[float, Range(above=0, most=1)], DataError)
-    tokenizer = tokenizer or load_tokenizer(recipe.tokenizer)
+    tokenizer = tokenizer or load_tokenizer(recipe.tokenizer, chat_template=recipe.chat_template)
     return _TokenBatches(
         Pipeline(
             recipe,
