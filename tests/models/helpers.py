@@ -1,12 +1,14 @@
 """Tiny models, and a plain float64 NumPy transformer to judge them by."""
 
 import dataclasses
+import math
 
 import jax
 import numpy as np
 from flax import nnx
 
-from muon_optax.models import MLAConfig, ModelConfig, MoEConfig, Transformer
+from muon_optax.models import MLAConfig, ModelConfig, MoEConfig
+from muon_optax.models.transformer import abstract_model
 
 MHA = ModelConfig(vocab_size=40, width=16, layers=2, heads=4, hidden=24)
 CONFIGS = {
@@ -24,7 +26,7 @@ CONFIGS = {
 
 def make_model(config, seed=0):
     """A model whose every weight is random, norm scales included, built without compiling."""
-    graphdef, shapes = nnx.split(nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0))))
+    graphdef, shapes = nnx.split(abstract_model(config))
     rng = np.random.default_rng(seed)
 
     def draw(path, x):
@@ -32,6 +34,12 @@ def make_model(config, seed=0):
         return jax.device_put(rng.normal(float(is_scale), 0.3, x.shape).astype(np.float32))
 
     return nnx.merge(graphdef, jax.tree.map_with_path(draw, nnx.to_pure_dict(shapes)))
+
+
+def make_mesh(**sizes):
+    sizes = dict.fromkeys(("data", "fsdp", "expert", "context", "tensor"), 1) | sizes
+    devices = jax.devices()[: math.prod(sizes.values())]
+    return jax.sharding.Mesh(np.reshape(devices, list(sizes.values())), tuple(sizes))
 
 
 def weights_of(model):

@@ -8,8 +8,17 @@ import pytest
 from flax import nnx
 
 import muon_optax as mx
-from muon_optax.models import MLAConfig, ModelConfig, MoEConfig, Transformer
-from tests.models.helpers import CONFIGS, MHA, make_model, packed_batch, reference, weights_of
+from muon_optax.models import LoRAConfig, MLAConfig, ModelConfig, MoEConfig, Transformer, merge_lora
+from muon_optax.models.transformer import abstract_model
+from tests.models.helpers import (
+    CONFIGS,
+    MHA,
+    make_mesh,
+    make_model,
+    packed_batch,
+    reference,
+    weights_of,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -97,39 +106,94 @@ def test_layout_of_mla_and_experts():
         assert " adam " in rows[name]
 
 
+def gradient_program(config):
+    def loss(model, tokens, segments, positions):
+        return (jnp.sin(model(tokens, segments, positions)) * (segments != 0)[..., None]).mean()
+
+    return jax.jit(jax.grad(loss)).trace(make_model(config), *packed_batch())
+
+
+def gradient(config):
+    return gradient_program(config).lower().compile()(make_model(config), *packed_batch())
+
+
+def distance(a, b):
+    a, b = (np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)]) for tree in (a, b))
+    return np.linalg.norm(a - b) / np.linalg.norm(b)
+
+
 def test_remat_keeps_the_gradient_and_bf16_stays_near_it():
-    def gradient(**options):
-        model = make_model(dataclasses.replace(MHA, **options))
-        program = jax.jit(jax.grad(lambda m: jnp.sin(m(*packed_batch())).mean())).trace(model)
-        return str(program.jaxpr), program.lower().compile()(model)
-
-    def distance(a, b):
-        a, b = (np.concatenate([x.ravel() for x in jax.tree.leaves(tree)]) for tree in (a, b))
-        return np.linalg.norm(a - b) / np.linalg.norm(b)
-
-    plain_program, plain = gradient(remat=False)
-    remat_program, remat = gradient(remat=True)
-    _, half = gradient(dtype="bfloat16")
-    assert remat_program.count("dot_general") > plain_program.count("dot_general")
-    assert distance(remat, plain) < 1e-5
+    plain = gradient(dataclasses.replace(MHA, remat=False))
+    half = gradient(dataclasses.replace(MHA, dtype="bfloat16"))
+    for options in ({"remat": True}, {"remat": "products", "attention": "blockwise"}):
+        assert distance(gradient(dataclasses.replace(MHA, **options)), plain) < 1e-5
     assert 1e-4 < distance(half, plain) < 0.1
     assert all(x.dtype == jnp.float32 for x in jax.tree.leaves(half))
+
+
+def test_each_choice_of_remat_recomputes_what_it_says():
+    def products(remat):
+        config = dataclasses.replace(MHA, remat=remat, attention="blockwise")
+        return str(gradient_program(config).jaxpr).count("dot_general")
+
+    nothing = products(False)
+    # Four projections feed something that the backward pass needs, and attention has two products.
+    assert [products(x) - nothing for x in ("products", "attention", True)] == [0, 4, 6]
+
+
+def test_a_context_axis_changes_no_gradient(capfd):
+    config = dataclasses.replace(
+        CONFIGS["gqa_tied"], layers=1, biases="qkv", learned_positions=12, lora=LoRAConfig(rank=2)
+    )
+    with jax.set_mesh(make_mesh(fsdp=2, context=2, tensor=2)):
+        sharded = gradient(config)
+    assert distance(sharded, gradient(config)) < 1e-5
+    assert "nvoluntary full remat" not in capfd.readouterr().err
+
+
+def test_adapters_start_as_nothing_and_merge_into_the_kernels():
+    lora = LoRAConfig(rank=2, alpha=6.0, targets=("kv_b", "down"))
+    config = dataclasses.replace(CONFIGS["mla"], lora=lora)
+    fresh = jax.jit(lambda: nnx.state(Transformer(config, rngs=nnx.Rngs(0)), nnx.LoRAParam))()
+    nonzero = {"/".join(path[2:]): bool(np.any(x[...])) for path, x in nnx.to_flat_state(fresh)}
+    assert nonzero == {f"{name}/lora_{x}": x == "a" for name in lora.targets for x in "ab"}
+
+    model, batch = make_model(config), packed_batch()
+    merged, down = merge_lora(model), weights_of(model)["blocks"]["mlp"]["down"]
+    assert merged.config == CONFIGS["mla"]
+    expected = down["kernel"] + 3 * np.matmul(down["lora_a"], down["lora_b"])
+    np.testing.assert_allclose(merged.blocks.mlp.down.kernel[...], expected, atol=1e-6)
+    np.testing.assert_allclose(forward(merged, *batch)[0], forward(model, *batch)[0], atol=1e-4)
+
+
+def test_model_flops_are_those_of_the_compiled_products():
+    config = ModelConfig("encoder", 512, 256, layers=1, hidden=512, remat=False)
+    tokens = np.zeros((1, 128), np.int32)
+    step = jax.jit(jax.grad(lambda model: model(tokens).sum())).lower(abstract_model(config))
+    both_ways = abstract_model(config).flops_per_token(128)
+    assert both_ways == pytest.approx(step.cost_analysis()["flops"] / 128, rel=0.02)
+    causal = abstract_model(dataclasses.replace(config, kind="decoder")).flops_per_token(128)
+    assert both_ways - causal == 12 * 256 * (128 - 64.5)
 
 
 def test_a_common_tokens_gradient_is_not_lost_in_bf16():
     model = make_model(dataclasses.replace(MHA, layers=1, dtype="bfloat16"))
 
-    def gradient(rows):
+    def of_token(rows):
         tokens = np.zeros((rows, 1), np.int32)
         return jax.jit(jax.grad(lambda m: m(tokens)[..., 0].mean()))(model).embed.embedding[0]
 
-    np.testing.assert_allclose(gradient(2048), gradient(1), rtol=0.05, atol=0.01)
+    np.testing.assert_allclose(of_token(2048), of_token(1), rtol=0.05, atol=0.01)
 
 
 def test_layers_start_out_different():
     model = jax.jit(lambda: Transformer(MHA, rngs=nnx.Rngs(0)))()
     first, second = model.blocks.attention.qkv.kernel[...]
     assert abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.2
+
+
+def model_with(**changes):
+    return make_model(dataclasses.replace(MHA, **changes))
 
 
 @pytest.mark.parametrize(
@@ -141,6 +205,13 @@ def test_layers_start_out_different():
         (lambda: ModelConfig(head_dim=5), "head_dim must be even"),
         (lambda: ModelConfig(kind="Decoder"), "kind must be"),
         (lambda: ModelConfig(mla=MLAConfig(), kv_heads=2), "do not apply to mla"),
+        (lambda: ModelConfig(remat="all"), "remat must be"),
+        (lambda: ModelConfig(kind="encoder", sliding_window=4), "do not apply to an encoder"),
+        (lambda: ModelConfig(lora=LoRAConfig(targets=["q_proj"])), "are qkv, out, gate, up, down"),
+        (lambda: model_with(qk_norm=True).qk_heads(), "qk_norm undoes it"),
+        (lambda: model_with(lora=LoRAConfig()).qk_heads(), "lora keeps the kernels frozen"),
+        (lambda: model_with().check_mesh({"context": 4, "tensor": 2}), "must divide model.heads"),
+        (lambda: forward(model_with(learned_positions=8), *packed_batch()), "only 8 positions"),
         (lambda: MLAConfig(rope=3), "rope must be even"),
         (lambda: MoEConfig(experts=2, top_k=3), "cannot exceed experts"),
         (lambda: Transformer(ModelConfig(), rngs=nnx.Rngs(0)), "needs config.vocab_size"),
