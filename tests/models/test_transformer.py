@@ -169,7 +169,9 @@ def test_adapters_start_as_nothing_and_merge_into_the_kernels():
 def test_model_flops_are_those_of_the_compiled_products():
     config = ModelConfig("encoder", 512, 256, layers=1, hidden=512, remat=False)
     tokens = np.zeros((1, 128), np.int32)
-    step = jax.jit(jax.grad(lambda model: model(tokens).sum())).lower(abstract_model(config))
+    step = jax.jit(jax.value_and_grad(lambda model: model(tokens).sum())).lower(
+        abstract_model(config)
+    )
     both_ways = abstract_model(config).flops_per_token(128)
     assert both_ways == pytest.approx(step.cost_analysis()["flops"] / 128, rel=0.02)
     causal = abstract_model(dataclasses.replace(config, kind="decoder")).flops_per_token(128)
