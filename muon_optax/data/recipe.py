@@ -22,7 +22,8 @@ class Source:
     """One dataset.
 
     Attributes:
-        path: A Hub id such as ``"allenai/c4"``, or one or more local files, folders or globs.
+        path: A Hub id such as ``"allenai/c4"``, or one or more files, folders or globs, on disk
+            or at URLs such as ``gs://``, ``s3://`` and ``https://``.
         config: The configuration, for a dataset that has several.
         split: The split of a Hub dataset or folder.
         revision: A Hub branch, tag or commit. It is pinned to a commit at first open.
@@ -32,6 +33,8 @@ class Source:
         weight: The source's share of the training tokens, relative to the other weights.
         exclude: Glob patterns of files and folders to leave out, at any depth.
         format: How to read the files.
+        max_bad_rows: How many malformed rows each reader may leave out of an epoch. Each is
+            logged with its file and line. It may be raised on a resume.
     """
 
     path: str | tuple[str, ...]
@@ -43,6 +46,7 @@ class Source:
     weight: PositiveFloat = 1.0
     exclude: tuple[str, ...] = ()
     format: FileFormat = FileFormat()  # noqa: RUF009 (frozen)
+    max_bad_rows: NonNegativeInt = 0
 
     def __post_init__(self) -> None:
         # A lone pattern would be taken letter by letter, and exclude nothing.

@@ -5,7 +5,7 @@ import random
 from unittest import mock
 
 from muon_optax.data import OutageError, RetryPolicy, Source, merge_states, token_batches
-from muon_optax.data.formats import decoding
+from muon_optax.data.formats import compression
 from tests.data.helpers import assert_same, joined, recipe, take, through_json, write, write_shards
 from tests.fake_hub import Fault, Hub
 
@@ -45,7 +45,7 @@ def run(folder, *, seed, faults, resumes):
         (folder / repo / "README.md").write_text(CARD)
     with (
         ChaoticHub(folder, seed).in_place() as hub,
-        mock.patch.object(decoding, "FETCH_BYTES", 4096),
+        mock.patch.object(compression, "FETCH_BYTES", 4096),
     ):
         return _compare(hub, random.Random(seed), faults, resumes)
 

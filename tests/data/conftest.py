@@ -1,6 +1,6 @@
 import pytest
 
-from muon_optax.data.formats import decoding
+from muon_optax.data.formats import compression
 from tests.fake_hub import Hub
 
 
@@ -14,5 +14,5 @@ def hub(tmp_path):
 @pytest.fixture
 def small_requests(monkeypatch):
     """Makes a small file take many requests, as a large one does."""
-    monkeypatch.setattr(decoding, "FETCH_BYTES", 1024)
-    monkeypatch.setattr(decoding, "_BLOCK_BYTES", 512)
+    monkeypatch.setattr(compression, "FETCH_BYTES", 1024)
+    monkeypatch.setattr(compression, "BLOCK_BYTES", 512)

@@ -115,15 +115,15 @@ def test_files_that_no_split_has_are_reported(tmp_path, caplog):
     for name in ("train.txt", "test.txt", "more.txt", "notes.docx"):
         write(tmp_path / name, [name])
     assert texts_of(HFStream(tmp_path)) == ["train.txt"]
-    assert "2 files, such as more.txt, are in no split" in caplog.text
+    assert "left out 'more.txt', 'notes.docx', as not in the split 'train'" in caplog.text
 
 
 def test_files_of_a_card_that_cannot_be_read_are_reported(tmp_path, caplog):
-    for name in ("__data/a.txt", "__data/b.txt.xz", "__data/._a.txt"):
+    for name in ("__data/a.txt", "__data/b.txt.7z", "__data/._a.txt"):
         write(tmp_path / name, [name])
     card(tmp_path, {"config_name": "x", "data_files": "__data/*"})
     assert texts_of(HFStream(tmp_path)) == ["__data/a.txt"]
-    assert "1 files, such as __data/b.txt.xz" in caplog.text
+    assert "left out '__data/b.txt.7z', as" in caplog.text
 
 
 def test_lists_globs_links_and_exclusions(tmp_path, monkeypatch):
@@ -154,7 +154,7 @@ def test_lists_globs_links_and_exclusions(tmp_path, monkeypatch):
         ("folder", {"revision": "main"}, "no revision"),
         ("dangling", {}, r"Cannot open .*gone\.txt"),
         ("pipe.txt", {}, "cannot be read twice"),
-        ("ftp://127.0.0.1/a.txt", {}, "give a local path, or a Hub id"),
+        ("nosuch://bucket/a.txt", {}, "Protocol not known: nosuch"),
         ("", {}, "path is empty"),
     ],
 )

@@ -5,9 +5,12 @@ import csv
 import gzip
 import io
 import json
+import lzma
+import zipfile
 from unittest import mock
 
 import pyarrow as pa
+import pyarrow.feather as feather
 import pyarrow.parquet as pq
 import pytest
 import zstandard
@@ -15,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from muon_optax.data import DataError, FileFormat, HFStream
-from muon_optax.data.formats import decoding
+from muon_optax.data.formats import compression, decoding
 from tests.data.helpers import documents, texts_of
 
 TEXTS = ["naïve café", 'a "b", c; d|e', "NA", "007", " 中文 🙂\u2028same\x0cline "]
@@ -48,6 +51,23 @@ def as_arrow(rows, new):
     return as_table(rows, write)
 
 
+def zipped(data, names=("folder/data", "__MACOSX/._data")):
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in names:
+            archive.writestr(name, data)
+    return out.getvalue()
+
+
+def with_long_window(data):
+    """As `zstd --long=31` writes from a pipe: byte 5 of a frame of unknown size is its window."""
+    compressor = zstandard.ZstdCompressor().compressobj()
+    frame = bytearray(compressor.compress(data) + compressor.flush())
+    if data:  # An empty frame has no window.
+        frame[5] = (31 - 10) << 3
+    return bytes(frame)
+
+
 CLEAN = {
     "a.txt": "\n".join(TEXTS) + "\n",
     "a.jsonl": as_jsonl(ROWS),
@@ -59,6 +79,7 @@ CLEAN = {
     "excel.csv": "sep=|\n" + as_csv(ROWS, "|"),
     "a.tsv": as_csv(ROWS, "\t"),
 }
+KINDS = ("txt", "jsonl", "csv")
 SAVED = {
     "clean": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
@@ -67,8 +88,6 @@ SAVED = {
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n \n")).encode(),
     "no last newline": lambda text: text.removesuffix("\n").encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16-be with no bom": lambda text: text.encode("utf-16-be"),
-    "utf-16-le with no bom": lambda text: text.encode("utf-16-le"),
     "utf-32": lambda text: text.encode("utf-32"),
     "Text column": lambda text: text.replace("text", "Text").encode(),
 }
@@ -76,7 +95,11 @@ PACKED = {
     ".gz": gzip.compress,
     ".GZ": lambda data: gzip.compress(data[:9]) + gzip.compress(data[9:]),
     ".zst": lambda data: zstandard.compress(data[:9]) + zstandard.compress(data[9:]),
-    ".bz2": bz2.compress,
+    ".bz2": lambda data: bz2.compress(b"") + bz2.compress(data[:9]) + bz2.compress(data[9:]),
+    ".xz": lambda data: lzma.compress(data[:9]) + bytes(4) + lzma.compress(data[9:]),
+    ".lz4": lambda data: pa.compress(data, "lz4", asbytes=True),
+    ".zip": zipped,
+    ".zstd": with_long_window,
     ".gzip": bytes,  # Unpacked by a browser, or Parquet with compressed pages.
 }
 BINARY = {
@@ -122,6 +145,76 @@ def test_null_and_empty_texts_are_skipped_counted_and_reported(stream, caplog, n
     assert "Skipped 4 empty rows" in caplog.text
 
 
+@pytest.mark.parametrize("name", CLEAN)
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_with_no_bom_is_not_guessed(stream, name, encoding):
+    content = CLEAN[name].encode(encoding)
+    with pytest.raises(DataError, match=rf"{name}, line 1: .*format\.encoding"):
+        list(stream(name, content))
+    assert texts_of(stream(name, content, encoding=encoding)) == TEXTS
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        "id,text\n1,a\n",
+        '\ufeff"id","text"\r\n1,a\r\n',
+        "\ufeffsep=;\nid;text\n1;a\n",
+        "\ufefftext\na\n",
+        "id, text\n1, a\n",
+        ",text\n0,a\n",
+    ],
+)
+def test_the_headers_of_joined_files_are_left_out_with_a_warning(stream, caplog, part):
+    assert texts_of(stream("a.csv", part * 3)) == ["a"] * 3
+    assert f"a.csv, line {part.count(chr(10)) + 1}: the header comes again" in caplog.text
+
+
+def test_a_header_that_comes_again_in_another_spelling_is_one_too(stream):
+    assert texts_of(stream("a.csv", 'id,text\n1,a\n"ID", Text\n2,b\n')) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        *((f"a.{k}{suffix}", p(b"")) for suffix, p in PACKED.items() for k in KINDS if p(b"")),
+        ("a.jsonl.zst", b""),
+        ("a.parquet", as_table([])),
+        ("a.arrow", as_arrow([], pa.ipc.new_stream)),
+        ("a.feather", as_arrow([], pa.ipc.new_file)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_empty_shard_has_no_rows(stream, name, content):
+    assert list(stream(name, content)) == []
+
+
+@pytest.mark.parametrize("how", ["view", "dictionary", "large"])
+def test_shared_buffers_do_not_count_towards_a_rows_size(stream, monkeypatch, how):
+    monkeypatch.setattr(decoding, "MAX_DOCUMENT", 3000)
+
+    def table(texts):
+        column = pa.array(texts, pa.string_view() if how == "view" else pa.large_string())
+        return pa.table({"text": column.dictionary_encode() if how == "dictionary" else column})
+
+    def saved(texts):
+        out = io.BytesIO()
+        feather.write_feather(table(texts), out)
+        return out.getvalue()
+
+    texts = [f"{i:03}" * 900 for i in range(300)]
+    assert texts_of(stream("a.arrow", saved(texts))) == texts
+    with pytest.raises(DataError, match="row 301: a document is over the limit"):
+        list(stream("a.arrow", saved([*texts, "x" * 3001])))
+
+
+def test_an_arrow_stream_is_refused_wherever_it_is_cut(stream):
+    whole = BINARY["stream.arrow"]
+    for size in range(0, len(whole), 8):
+        with pytest.raises(DataError, match=r"a\.arrow is damaged"):
+            list(stream("a.arrow", whole[:size]))
+
+
 def test_a_file_with_no_rows_is_reported(stream, caplog):
     assert list(stream("export.jsonl", "")) == []
     assert "export.jsonl has no rows" in caplog.text
@@ -147,6 +240,12 @@ def test_all_columns_come_as_they_are_by_default(stream):
         ("a.json", '{\n"text": "a"\n}\n{\n"TEXT": "b"\n}', {}, ["a", "b"]),
         ("a.jsonl", '{"id": 1}\n{"text": "a"}\n', {}, ["a"]),
         ("a.csv", 'id, text\n1, "a, b"\n', {}, ["a, b"]),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\tb\n3\tc"', {"quoted": False}, ['"a', "b", 'c"']),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\tb"', {"quoted": "always"}, ["a\n2\tb"]),
+        ("a.tsv", 'id\ttext\n1\t"a\nb"', {}, ["a\nb"]),
+        ("a.csv", 'id,text\n1,"a\n2,b"', {}, ["a\n2,b"]),
+        ("a.csv", "text\nText\n", {}, ["Text"]),
+        ("a.csv", "id,text\nid,a\nsep=;,b\n", {}, ["a", "b"]),
         ("a.json", "[]", {}, []),
         ("a.csv", "", {}, []),
     ],
@@ -185,6 +284,31 @@ LONG = "\n".join(documents(3000)).encode()
         ("a.txt.gz", gzip.compress(LONG) + b"junk", "is damaged"),
         ("a.txt.zst", zstandard.compress(LONG)[:-999], "is damaged"),
         ("a.txt.gz", b"", "is damaged"),
+        ("a.txt.xz", lzma.compress(LONG, preset=0)[:-999], "is damaged"),
+        ("a.txt.xz", lzma.compress(b"a\n") + b"\1" + lzma.compress(b"b\n"), "is damaged"),
+        ("a.txt.bz2", bz2.compress(b"a\n") + bz2.compress(b"b\n")[1:], "is damaged"),
+        ("a.txt.bz2", bz2.compress(b"a\n")[:-4], "is damaged"),
+        ("a.txt.lz4", PACKED[".lz4"](LONG)[:-999], "is damaged"),
+        ("a.txt.zip", zipped(LONG)[:-999], "is damaged"),
+        ("a.txt.zip", zipped(b"a", ["one", "two"]), "it holds one, two"),
+        ("a.txt", b"a\nb\0c\n", "line 2: it holds a NUL byte.*format.encoding"),
+        ("a.txt", b"a\n" + bytes(4096), "line 2: it holds a NUL byte"),
+        ("a.txt", bytes([104, 0, 101, 0, 7, 1] * 99), "line 1: it holds a NUL.*format.encoding"),
+        ("a.csv", b'id,text\n1,"a\nb\0"\n', "line 3: it holds a NUL byte"),
+        ("a.jsonl", b'{"text": "a\0"}\n', "line 1: it holds a NUL byte"),
+        ("a.json", b'[\n{"text": "a\xe9"}]', "line 2: byte 0xe9.*format.encoding"),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\tb\n3\tc"\n', "line 2: .*up to 4.*format.quoted"),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\tb\n3\tc\n', "line 2: .*format.quoted"),
+        ("a.tsv", 'text\tid\n"a\t1\n\nb"\t2\n', "line 2: .*format.quoted"),
+        ("a.tsv", 'text\n"a\nb"\n', "line 2: .*format.quoted"),
+        ("a.csv", "id,text\n1,a\ntext,id\nb,2\n", "line 3: .*columns in another order"),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        ("a.parquet.zst", zstandard.compress(bytes(2**24)) * 2**10, "unpacks to more than"),
+        ("a.arrow", BINARY["stream.arrow"][:-8], "no end-of-stream marker"),
+        ("a.arrow.gz", gzip.compress(BINARY["stream.arrow"][:-8]), "no end-of-stream marker"),
+        ("a.arrow", BINARY["stream.arrow"] * 2, "more follows the end"),
+        ("a.arrow", BINARY["file.arrow"][:-20], "is damaged, or is not arrow"),
+        ("a.arrow", b"", "is damaged, or is not arrow"),
         ("a.txt", b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS"),
         ("a.parquet", BINARY["a.parquet"][:-20], "is damaged, or is not parquet"),
         ("a.parquet", b"", "is damaged, or is not parquet"),
@@ -192,7 +316,11 @@ LONG = "\n".join(documents(3000)).encode()
     ],
     ids=lambda value: repr(value)[:24],
 )
-def test_errors_name_file_line_and_cause_every_time(stream, small_requests, name, content, message):
+def test_errors_name_file_line_and_cause_every_time(
+    stream, small_requests, monkeypatch, name, content, message
+):
+    monkeypatch.setattr(compression, "_COPY_BYTES", 0)
+    monkeypatch.setattr(compression, "_COPY_RATIO", 2)
     rows = iter(stream(name, content))
     for _ in range(2):
         with pytest.raises(DataError, match=f"{name}.*{message}"):
@@ -251,7 +379,7 @@ def test_json_reads_as_the_standard_library_does_in_blocks_of_any_size(
 ):
     rows = [{"id": 1, "value": value} for value in values]
     text = json.dumps({"other": other, "rows": rows}, indent=indent, ensure_ascii=ascii_only)
-    with mock.patch.object(decoding, "_BLOCK_BYTES", block):
+    with mock.patch.object(compression, "BLOCK_BYTES", block):
         assert list(stream("a.json", text, None, field="rows")) == rows
 
 
@@ -264,5 +392,5 @@ def test_json_reads_as_the_standard_library_does_in_blocks_of_any_size(
 def test_csv_reads_what_the_standard_library_wrote(stream, texts, delimiter, encoding, block):
     rows = [{"id": str(i), "text": text} for i, text in enumerate(texts)]
     content = as_csv(rows, delimiter).replace("\n", "\r\n").encode(encoding)
-    with mock.patch.object(decoding, "_BLOCK_BYTES", block):
+    with mock.patch.object(compression, "BLOCK_BYTES", block):
         assert list(stream("a.csv", content, None)) == rows

@@ -204,7 +204,7 @@ def test_states_that_do_not_fit_are_refused():
     for loader, change, message in [
         (HFDataLoader(rows(9), 2), {}, "rows was 8 and is now 9"),
         (HFDataLoader(rows(8), 2, seed=1), {}, "seed was 0 and is now 1"),
-        (HFDataLoader(rows(8), 2), {"version": 2}, "format version 2"),
+        (HFDataLoader(rows(8), 2), {"version": 99}, "format version 99"),
         (HFDataLoader(rows(8), 2), {"position": "3"}, "position is '3'"),
     ]:
         with pytest.raises(StateError, match=message):

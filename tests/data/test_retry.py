@@ -36,7 +36,7 @@ def publish(hub, suffix, shards=2, rows=300):
 
 
 def waits_until_spent(policy, retry_after=0.0):
-    def attempt():
+    def attempt(progress):
         raise TransientError("down", retry_after)
 
     clock = Clock()
@@ -66,14 +66,14 @@ def test_retry_after_is_waited_for_and_logged(hub, caplog, as_date):
     hub.faults.append(Fault(429, retry_after=email.utils.formatdate(until) if as_date else 1))
     assert texts_of(stream) == texts
     assert time.time() >= until
-    line = r"org/set/data/train-00.txt.gz: HTTP 429 Too Many Requests. Retry 1 of 3 in \d.\d s"
+    line = r"org/set/data/train-00.txt.gz: HTTP 429 .*. Retry 1 of 3 in \d.\d s"
     assert re.search(line, caplog.text)
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_fault_in_mid_stream_changes_no_row(hub, small_requests, suffix, kind):
-    texts = publish(hub, suffix)
+    texts = publish(hub, suffix, *((6, 100) if suffix == ".parquet" else ()))
     hub.faults += [Fault(kind, skip=2), Fault(kind, skip=3)]
     assert texts_of(HFStream("org/set", retry=IMPATIENT)) == texts
     assert [fault.times for fault in hub.faults] == [0, 0]
@@ -85,7 +85,15 @@ def test_a_fault_at_open_changes_no_row(hub, kind):
     write(hub.root / "org/set/train.txt", ["not in the config"])
     (hub.root / "org/set/README.md").write_text(CARD)
     texts = publish(hub, ".txt.gz")
-    steps = ["/revision/", r"/tree/\w+\?", "README", r"/tree/\w+/data"]
+    hub.page_size = 2
+    steps = [
+        "/revision/",
+        "recursive=true",
+        "recursive=false",
+        "cursor",
+        "README",
+        r"/tree/\w+/data",
+    ]
     hub.faults += [Fault(kind, match=step) for step in steps]
     assert texts_of(HFStream("org/set", retry=IMPATIENT)) == texts
     assert not any(fault.times for fault in hub.faults)
@@ -186,9 +194,11 @@ def test_lasting_failures_are_named_and_never_retried(hub, caplog, path, options
 
 def test_a_refusal_in_mid_stream_is_an_error_and_not_the_end(hub, small_requests):
     texts = publish(hub, ".txt.gz")
-    hub.faults.append(Fault(403, skip=3))
+    hub.faults.append(Fault(402, skip=3))
     rows, seen = iter(HFStream("org/set", retry=QUICK)), []
-    with pytest.raises(DataError, match=r"refused org/set/data/train-00\.txt\.gz: HTTP 403"):
+    with pytest.raises(
+        DataError, match=r"refused org/set/data/train-00\.txt\.gz: HTTP 402.*injected fault"
+    ):
         seen.extend(rows)
     assert texts_of([*seen, *rows]) == texts
 

@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from muon_optax.data import DataError, HFStream, StateError
+from muon_optax.data.formats import compression
 from tests.data.helpers import QUICK, documents, take, texts_of, through_json, write, write_shards
 
 
@@ -107,7 +108,7 @@ def test_a_file_that_is_cut_while_being_read_is_an_error(tmp_path, small_request
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "format version 2.*Upgrade"),
+        ({"version": 99}, "format version 99.*Upgrade"),
         ({"version": None}, "no version"),
         ({"kind": "HFDataLoader"}, "saved by HFDataLoader"),
         ({"settings": None}, "lacks settings"),
@@ -125,7 +126,8 @@ def test_a_bad_state_is_refused_and_moves_nothing(tmp_path, change, message):
     assert texts_of(rows) == ["two"]
 
 
-def test_parquet_fetches_only_the_row_groups_and_columns_it_needs(hub):
+def test_parquet_fetches_only_the_row_groups_and_columns_it_needs(hub, monkeypatch):
+    monkeypatch.setattr(compression, "FETCH_BYTES", 2**16)
     texts, path = documents(20_000), hub.root / "org/set/train.parquet"
     path.parent.mkdir(parents=True)
     pq.write_table(

@@ -1,47 +1,54 @@
-"""From a source to the fixed list of files that it means."""
+"""The fixed list of files that a source means, and what tells it from any other data."""
 
+import codecs
 import contextlib
 import dataclasses
 import hashlib
-import os
+import logging
 import posixpath
-import re
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from muon_optax._common.errors import DataError
-from muon_optax.data.files.local import LocalFolder
-from muon_optax.data.files.retry import RetryPolicy
-from muon_optax.data.files.store import DataFile, Store, excluded, find_all, is_glob, split_glob
-from muon_optax.data.formats.reader import (
-    READERS,
-    FileFormat,
-    OpenFile,
-    Reader,
-    is_companion,
-    kind_of,
-)
+from muon_optax.data.files.paths import Choice, place_of
+from muon_optax.data.files.retry import RetryPolicy, side_by_side
+from muon_optax.data.files.store import DataFile, Store, some_names
+from muon_optax.data.formats.reader import READERS, FileFormat, OpenFile, Reader, kind_of
 from muon_optax.data.recipe import Source
 
-_HUB_PREFIX = "hf://datasets/"
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+# The version of the rules for what is a row. Token batches resume by reading some rows again, so
+# a run keeps the rules that it began with.
+RULES = 2
+
+_LFS_POINTER = b"version https://git-lfs."
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class Catalog:
-    """A source's files in reading order. ``identity`` tells them from any other data."""
+    """A source's files in reading order, and how to read them."""
 
     name: str
     store: Store
     files: tuple[DataFile, ...]
     format: FileFormat
+    max_bad_rows: int
     identity: dict[str, Any]
+    rules: int = RULES
+    guessed_encoding: bool = False
+    _said: set[str] = dataclasses.field(default_factory=set)
 
     def describe(self) -> dict[str, Any]:
-        """A copy of the identity, for a state."""
-        return {**self.identity, "format": self.identity["format"].copy()}
+        """What a state records of the data."""
+        # "always" reads the same rows as True, so it may be set on a resume.
+        options = vars(self.format) | {"quoted": bool(self.format.quoted)}
+        if self.rules == 1 and self.guessed_encoding:
+            options["encoding"] = None
+        format = {key: value for key, value in options.items() if value != getattr(FileFormat, key)}
+        rules = {} if self.rules == 1 else {"rules": self.rules}
+        return {**self.identity, "format": format, **rules}
 
     def kind(self, file: DataFile) -> str:
         kind = self.format.kind or kind_of(file.name)
@@ -54,6 +61,12 @@ class Catalog:
         with contextlib.ExitStack() as resources:
             yield READERS[self.kind(file)](self._opened(file, stop, resources), resources)
 
+    def warn_once(self, message: str) -> None:
+        """For what every epoch, and every replay of a shuffle window, would say again."""
+        if message not in self._said:
+            self._said.add(message)
+            _log.warning("%s", message)
+
     def _opened(
         self, file: DataFile, stop: threading.Event, resources: contextlib.ExitStack
     ) -> OpenFile:
@@ -63,147 +76,114 @@ class Catalog:
             found = next((other for other in beside if other.name == name), None)
             return found and self._opened(found, stop, resources)
 
+        name = self.store.locate(file.name)
         stream = resources.enter_context(self.store.open(file, stop))
-        return OpenFile(self.store.locate(file.name), file.size, stream, self.format, sibling)
+        if file.size < 1024 and stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise DataError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        stream.seek(0)
+        return OpenFile(name, file.size, stream, self.format, sibling)
 
 
 class Resolver:
-    """Lists a source once, on first use, so that all its iterators read the same commit."""
+    """Lists a source once, so that all its iterators read the same files.
+
+    A local source is listed at once, so that a missing file is reported early. Any other is listed
+    on first use, where an outage can be waited out.
+    """
 
     def __init__(self, source: Source, retry: RetryPolicy) -> None:
-        self._source, self._retry = source, retry
-        self._repo = _hub_id(source.name) if len(source.paths) == 1 else None
-        self._catalog: Catalog | None = None
-        if self._repo is None:
-            self._catalog = _local_catalog(source)  # A missing file is reported at once.
+        self._source, self._place = source, place_of(source, retry)
+        # By commit, where None is whatever the source names now, and by the rules of the choice.
+        self._catalogs: dict[tuple[str | None, int], Catalog] = {}
+        if self._place.is_local:
+            self.catalog()
 
     def catalog(self) -> Catalog:
-        if self._catalog is None:
-            self._catalog = self._hub_catalog(self._source.revision or "main")
-        return self._catalog
+        return self._listed(None, RULES)
 
     def catalog_for(self, identity: Any) -> Catalog:
-        """The catalog at the commit of a saved identity, if that is of this repository."""
+        """The catalog that a saved identity describes, as far as this source can still give it.
+
+        That is the one at the saved commit, and for a state of version 1, under its rules.
+        """
         saved = identity if isinstance(identity, dict) else {}
-        commit = saved.get("commit")
-        if not isinstance(commit, str) or saved.get("dataset") != self._repo:
-            return self.catalog()
-        if self._catalog is None or self._catalog.identity["commit"] != commit:
-            return self._hub_catalog(commit)
-        return self._catalog
+        commit = saved.get("commit") if saved.get("dataset") == self._place.repo else None
+        commit = commit if isinstance(commit, str) else None
+        catalog = self._listed(commit, RULES)
+        if saved.get("names") != catalog.identity["names"]:
+            with contextlib.suppress(_NoDataError):
+                if saved.get("names") == (old := self._listed(commit, 1)).identity["names"]:
+                    catalog = _kept(old, catalog)
+        if "rules" in saved:
+            return catalog
+        # Version 1 guessed at UTF-16 with no BOM. Such a run goes on once the user has named it.
+        named = codecs.lookup(catalog.format.encoding or "utf-8").name
+        guessed = named in ("utf-16-le", "utf-16-be") and "encoding" not in saved.get("format", ())
+        return dataclasses.replace(catalog, rules=1, guessed_encoding=guessed)
 
-    def _hub_catalog(self, revision: str) -> Catalog:
-        from muon_optax.data.files.hub import HubRepo  # Local data needs no HTTP client.
-
-        assert self._repo is not None
-        repo = HubRepo(self._repo, revision, self._retry).pinned()
-        where = {"dataset": self._repo, "revision": self._source.revision, "commit": repo.revision}
-        return _catalog(self._source, repo, *_select(repo, self._source), where)
-
-
-def _hub_id(path: str) -> str | None:
-    """The repository that ``path`` names, or None if it is meant as a local path."""
-    if path.startswith(_HUB_PREFIX) and _HUB_ID.fullmatch(path.removeprefix(_HUB_PREFIX)):
-        return path.removeprefix(_HUB_PREFIX)
-    if "://" in path:
-        raise DataError(f"Cannot read {path}: give a local path, or a Hub id like org/name.")
-    # A slip in a local path should not end in minutes of retries on a machine with no network.
-    is_local = not _HUB_ID.fullmatch(path) or kind_of(path) or os.path.isdir(path.split("/")[0])
-    return None if is_local else path
-
-
-def _local_catalog(source: Source) -> Catalog:
-    if source.revision is not None:
-        raise DataError(f"{source.name} is local, so it has no revision.")
-    parts = [_local_files(dataclasses.replace(source, path=path)) for path in source.paths]
-    if len({format for _, _, format in parts}) > 1:
-        raise DataError(
-            f"The folders of {source.name} ask for different formats. Mix them instead."
-        )
-    root = Path(os.path.commonpath([store.root for store, _, _ in parts]))
-    files = [
-        DataFile(posixpath.normpath((store.root.relative_to(root) / name).as_posix()), size)
-        for store, found, _ in parts
-        for name, size in found
-    ]
-    catalog = _catalog(source, LocalFolder(root), files, parts[0][2], {})
-    catalog.identity["content"] = _sample_content(catalog)
-    return catalog
+    def _listed(self, commit: str | None, rules: int) -> Catalog:
+        if (commit, rules) not in self._catalogs:
+            choice = self._place.choose(commit, first_rules=rules == 1)
+            catalog = _catalog(self._source, choice)
+            self._catalogs[commit, rules] = catalog
+            self._catalogs[choice.where.get("commit"), rules] = catalog
+            if rules == RULES:
+                size = sum(file.size for file in catalog.files)
+                _log.info(
+                    "%s: reading %s (%s bytes).",
+                    catalog.name,
+                    some_names(catalog.files),
+                    f"{size:,}",
+                )
+        return self._catalogs[commit, rules]
 
 
-def _local_files(source: Source) -> tuple[LocalFolder, list[DataFile], FileFormat]:
-    """What one local path means."""
-    given = Path(os.path.expanduser(source.name))
-    path = given.absolute()
-    if path.is_dir():
-        store = LocalFolder(path, source.exclude)
-        return store, *_select(store, source)
-    if path.is_file():
-        store, files = LocalFolder(path.parent), [DataFile(path.name, path.stat().st_size)]
-    elif path.exists():
-        raise DataError(f"{source.name} cannot be read twice. Save its content to a file.")
-    elif is_glob(source.name):
-        folder, pattern = split_glob(given.as_posix())
-        store = LocalFolder(Path(folder).absolute(), source.exclude)
-        files = find_all(store, [pattern])
-    else:
-        raise DataError(
-            f"{source.name} does not exist. If it is on the Hub, give {_HUB_PREFIX}org/name alone."
-        )
-    if source.config or source.data_files or source.split != "train":
-        raise DataError(
-            f"{source.name} already names its files, so config, split and data_files do not "
-            "apply. Leave them out, or give a folder."
-        )
-    return store, files, source.format
+class _NoDataError(DataError):
+    """The choice holds no files, or some of no known format."""
 
 
-def _select(store: Store, source: Source) -> tuple[list[DataFile], FileFormat]:
-    if source.data_files is None:
-        from muon_optax.data.files.splits import split_files  # Importing datasets takes seconds.
-
-        return split_files(store, source)
-    if source.config or source.split != "train":
-        raise DataError(f"{source.name}: data_files replaces config and split. Give only one kind.")
-    patterns = [source.data_files] if isinstance(source.data_files, str) else source.data_files
-    return find_all(store, patterns), source.format
-
-
-def _catalog(
-    source: Source, store: Store, files: list[DataFile], format: FileFormat, where: dict[str, Any]
-) -> Catalog:
-    kept = tuple(
-        file
-        for file in dict.fromkeys(files)
-        if not excluded(file.name, source.exclude) and not is_companion(file.name)
-    )
-    unknown = [] if format.kind else [file.name for file in kept if not kind_of(file.name)]
-    if unknown or not kept:
+def _catalog(source: Source, choice: Choice) -> Catalog:
+    store, files, format, where = choice
+    unknown = [] if format.kind else [file.name for file in files if not kind_of(file.name)]
+    if unknown or not files:
         problem = (
             f"The format of {store.locate(unknown[0])} is not known"
             if unknown
             else f"{source.name} has no data files"
         )
         known = ", ".join(f".{reader.suffixes[0]}" for reader in READERS.values())
-        raise DataError(
-            f"{problem}. Names must end in one of {known}, with or without .gz, .zst or .bz2; "
+        raise _NoDataError(
+            f"{problem}. Names must end in one of {known}, with or without a suffix such as .gz; "
             'for others set format.kind, such as "text".'
         )
-    listing = "".join(f"{name}\0{size}\0" for name, size in kept).encode(errors="surrogateescape")
+    listing = "".join(f"{name}\0{size}\0" for name, size in files).encode(errors="surrogateescape")
     identity = where | {
-        "files": f"{len(kept)} of {sum(file.size for file in kept)} bytes",
+        "files": f"{len(files)} of {sum(file.size for file in files)} bytes",
         "names": hashlib.sha256(listing).hexdigest()[:16],
-        "format": {k: v for k, v in vars(format).items() if v != getattr(FileFormat, k)},
     }
-    return Catalog(source.name, store, kept, format, identity)
+    if not where:  # On the Hub, the commit says it all.
+        identity["content"] = _sample_content(store, files)
+    return Catalog(source.name, store, tuple(files), format, source.max_bad_rows, identity)
 
 
-def _sample_content(catalog: Catalog, files: int = 64, edge: int = 2**16) -> str:
+def _kept(old: Catalog, new: Catalog) -> Catalog:
+    """A saved cursor counts files, so another choice of them would move it to another row."""
+    different = sorted(set(old.files) ^ set(new.files))
+    old.warn_once(
+        f"{old.name}: this run goes on with the files that it began with. A new run would choose "
+        + (f"otherwise about {some_names(different)}." if different else "another order.")
+    )
+    return old
+
+
+def _sample_content(store: Store, files: list[DataFile], most: int = 64, edge: int = 2**16) -> str:
     """A digest of both ends of some files. Paths are left out, so the data may be moved."""
-    digest = hashlib.sha256()
-    for file in catalog.files[:: -(-len(catalog.files) // files)]:
-        with catalog.store.open(file, threading.Event()) as stream:
-            digest.update(stream.read(edge))
+
+    def ends(file: DataFile, stop: threading.Event) -> bytes:
+        with store.open(file, stop, read_ahead=False) as stream:
+            head = stream.read(edge)
             stream.seek(max(file.size - edge, edge))
-            digest.update(stream.read(edge))
-    return digest.hexdigest()[:16]
+            return head + stream.read(edge)
+
+    sample = files[:: -(-len(files) // most)]
+    return hashlib.sha256(b"".join(side_by_side(ends, sample))).hexdigest()[:16]

@@ -1,189 +1,191 @@
-"""Files on the Hugging Face Hub, read at one commit by range requests that are checked and retried.
+"""Files on the Hugging Face Hub at one commit, in few enough requests for a pod's rate limit.
 
-Retrying at the level of bytes means that no decompressor, parser or shuffle buffer ever sees an
-outage. The Hub client gives us the endpoint, token, proxy settings and error types. Its own file
-system is not used, because it retries and waits by fixed rules, has calls with no timeout, and
-accepts a range that comes back short.
+The Hub client gives us the endpoint, token and proxy settings. Its own file system is not used,
+because it retries and waits by fixed rules, has calls with no timeout, and accepts a range that
+comes back short.
 """
 
-import dataclasses
-import email.utils
-import io
+import contextlib
+import hashlib
 import json
+import os
+import posixpath
 import threading
-import time
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, TypeVar, cast
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
 from urllib.parse import quote
 
+import filelock
 import httpx2
-from huggingface_hub import constants, errors, get_session
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, parse_ratelimit_headers
+from huggingface_hub import constants, get_session
+from huggingface_hub.utils import build_hf_headers
 
 from muon_optax._common.errors import DataError
-from muon_optax.data.files.retry import RetryPolicy, TransientError, with_retries
+from muon_optax.data.files.http import HttpClient, describe
+from muon_optax.data.files.retry import Progress, RetryPolicy, TransientError, timeout_of
 from muon_optax.data.files.store import DataFile
 
 T = TypeVar("T")
+# Paths with their sizes, which are None for folders.
+_Entries = dict[str, int | None]
+
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+# How many folders of a large repository are listed before listing all of it is tried as well.
+_FEW_FOLDERS = 4
 
 
-class _NoSuchEntry(DataError):
-    """The repository has no such file or folder."""
+class _NoSuchFolder(DataError):
+    """The Hub says that the repository has no such folder."""
 
 
-@dataclasses.dataclass(frozen=True)
-class HubRepo:
-    """A ``Store`` over a dataset repository at one revision."""
+class HubRepo(HttpClient):
+    """A ``Store`` over a dataset repository, at the ``commit`` that a revision names at first."""
 
-    repo: str
-    revision: str
-    retry: RetryPolicy
-
-    def pinned(self) -> "HubRepo":
-        """The same repository at the commit that the revision names now."""
+    def __init__(self, repo: str, revision: str, retry: RetryPolicy) -> None:
+        super().__init__(retry)
+        self.repo, self.commit = repo, revision
         url = f"{self._api('revision')}?expand=sha"
-        info, _ = self._get(url, self.repo, _read_json, threading.Event())
-        return dataclasses.replace(self, revision=info["sha"])
+        self.commit, _ = self._json(url, repo, lambda info: str(info["sha"]), exists=False)
+        self._folders: dict[tuple[str, bool], _Entries] = {}
+        # The whole tree as far as it has been read, and the address of its next page.
+        self._tree: _Entries = {}
+        self._next_page: str | None = self._tree_url("", deep=True)
+        self._listing = threading.RLock()
 
     def list(self, folder: str, deep: bool) -> Iterator[DataFile]:
-        path = f"/{quote(folder, safe='')}" if folder else ""
-        url: str | None = f"{self._api('tree')}{path}?recursive={str(deep).lower()}"
-        what = f"the file list of {self.repo}"
-        try:
-            entries, url = self._get(cast(str, url), what, _read_json, threading.Event())
-        except _NoSuchEntry:
-            return
-        while True:
-            yield from (DataFile(e["path"], e["size"]) for e in entries if e["type"] == "file")
-            if url is None:
-                return
-            entries, url = self._get(url, what, _read_json, threading.Event())
+        with self._listing:
+            entries = self._entries(folder, deep)
+        return (DataFile(name, size) for name, size in entries.items() if size is not None)
 
-    def open(self, file: DataFile, stop: threading.Event) -> BinaryIO:
-        url = (
-            f"{constants.ENDPOINT}/datasets/{self.repo}/resolve/{self.revision}/{quote(file.name)}"
-        )
-
-        def fetch(start: int, end: int) -> bytes:
-            headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-            what = self.locate(file.name)
-            return self._get(url, what, lambda r: _read_range(r, start, end), stop, headers)
-
-        return cast(BinaryIO, _RemoteFile(fetch, file.size))
+    def open(self, file: DataFile, stop: threading.Event, read_ahead: bool = True) -> BinaryIO:
+        url = f"{constants.ENDPOINT}/datasets/{self.repo}/resolve/{self.commit}/{quote(file.name)}"
+        return self.download(url, file.size, self.locate(file.name), stop, read_ahead)
 
     def locate(self, name: str) -> str:
         return f"{self.repo}/{name}"
 
+    def session(self) -> httpx2.Client:
+        if constants.is_offline_mode():
+            raise DataError(f"Cannot read {self.repo}: HF_HUB_OFFLINE is set.")
+        return get_session()
+
+    def credentials(self, url: str) -> dict[str, str]:
+        ours = url.startswith(f"{constants.ENDPOINT}/")  # The CDN must not see the token.
+        return build_hf_headers(library_name="muon-optax", token=None if ours else False)
+
+    def refusal(self, response: httpx2.Response, what: str, exists: bool) -> Exception:
+        code, status = response.headers.get("X-Error-Code"), response.status_code
+        if code == "GatedRepo":
+            return DataError(
+                f"{self.repo} is gated: ask for access on its Hub page, and {_LOG_IN}. The Hub "
+                f"says: {describe(response)}."
+            )
+        if not exists:
+            if code == "RevisionNotFound":
+                return DataError(f"{self.repo} has no revision {self.commit!r}.")
+            if code == "EntryNotFound":
+                return _NoSuchFolder(f"The Hub does not have {what}.")
+            if code == "RepoNotFound" or status == 401:
+                return DataError(
+                    f"{self.repo} is neither a local path nor a dataset on the Hub that you can "
+                    f"see. Check the name; for a private dataset, {_LOG_IN}. The Hub says: "
+                    f"{describe(response)}."
+                )
+        error = super().refusal(response, what, exists)
+        if isinstance(error, DataError) and status in (401, 403):
+            return DataError(f"{error} Check your access, and {_LOG_IN}.")
+        return error
+
+    def _entries(self, folder: str, deep: bool) -> _Entries:
+        """Most repositories fit one page, which then answers every question.
+
+        A larger one is listed folder by folder. Past a few folders, each also buys one more page
+        of the whole tree, which keeps the calls within twice those of the cheaper way.
+        """
+        if (folder, deep) not in self._folders:
+            whole = (folder, deep) == ("", True)
+            pages = not self._tree or len(self._folders) >= _FEW_FOLDERS
+            while self._next_page and (pages or whole):
+                entries, self._next_page = self._page(self._next_page, exists=True)
+                self._tree |= entries
+                pages = False
+            prefix = posixpath.join(folder, "")
+            self._folders[folder, deep] = {
+                name: size
+                for name, size in self._covering(folder, deep).items()
+                if name.startswith(prefix) and (deep or "/" not in name[len(prefix) :])
+            }
+        return self._folders[folder, deep]
+
+    def _covering(self, folder: str, deep: bool) -> _Entries:
+        """A listing that includes the one asked for."""
+        if self._next_page is None:
+            return self._tree
+        for (other, all_below), entries in self._folders.items():
+            if all_below and f"{folder}/".startswith(f"{other}/"):
+                return entries
+        url = self._tree_url(folder, deep)
+        try:
+            entries, more = self._page(url, exists=not folder)
+        except _NoSuchFolder:
+            # A 404 may pass, so it is believed only if the folder above agrees.
+            if folder not in self._entries(posixpath.dirname(folder), deep=False):
+                return {}
+            entries, more = self._page(url, exists=True)
+        while more:
+            page, more = self._page(more, exists=True)
+            entries |= page
+        return entries
+
+    def _page(self, url: str, exists: bool) -> tuple[_Entries, str | None]:
+        """A page of a listing, and the address of the next.
+
+        A commit's listing never changes, so it is kept on disk. Restarts do not ask again, and of
+        the processes that share the cache, one asks while the others wait.
+        """
+        name = hashlib.sha256(url.encode()).hexdigest()
+        path = Path(constants.HF_ASSETS_CACHE, "muon-optax", "listings-1", f"{name}.json")
+        with contextlib.ExitStack() as turn:
+            with contextlib.suppress(OSError, NotImplementedError):  # The cache is only a saving.
+                path.parent.mkdir(parents=True, exist_ok=True)
+                lock = filelock.FileLock(f"{path}.lock", timeout=3 * timeout_of(self.retry))
+                turn.enter_context(lock)
+            with contextlib.suppress(OSError, ValueError):
+                entries, more = json.loads(path.read_bytes())
+                return entries, more
+            page = self._json(url, f"the file list of {self.repo}", _as_entries, exists)
+            with contextlib.suppress(OSError):
+                draft = path.with_suffix(f".{os.urandom(8).hex()}")
+                draft.write_text(json.dumps(page))
+                draft.replace(path)
+            return page
+
+    def _json(
+        self, url: str, what: str, parse: Callable[[Any], T], exists: bool
+    ) -> tuple[T, str | None]:
+        def read(response: httpx2.Response, progress: Progress) -> tuple[T, str | None]:
+            body = bytearray()
+            for chunk in response.iter_bytes():
+                progress.received(len(chunk), kept=False)
+                body += chunk
+            try:
+                return parse(json.loads(body)), response.links.get("next", {}).get("url")
+            except (ValueError, KeyError, TypeError) as error:
+                raise TransientError("the answer was cut short, or is not the Hub's") from error
+
+        return self.get(url, what, read, exists)
+
+    def _tree_url(self, folder: str, deep: bool) -> str:
+        path = f"/{quote(folder, safe='')}" if folder else ""
+        return f"{self._api('tree')}{path}?recursive={str(deep).lower()}"
+
     def _api(self, action: str) -> str:
-        revision = quote(self.revision, safe="")
+        revision = quote(self.commit, safe="")
         return f"{constants.ENDPOINT}/api/datasets/{self.repo}/{action}/{revision}"
 
-    def _get(
-        self,
-        url: str,
-        what: str,
-        read: Callable[[httpx2.Response], T],
-        stop: threading.Event,
-        headers: dict[str, str] | None = None,
-    ) -> T:
-        def attempt() -> T:
-            try:
-                with get_session().stream(
-                    "GET",
-                    url,
-                    headers=build_hf_headers(library_name="muon-optax", headers=headers),
-                    timeout=self.retry.timeout or constants.HF_HUB_DOWNLOAD_TIMEOUT,
-                ) as response:
-                    if not response.is_success:
-                        raise self._explain(response, what)
-                    return read(response)
-            except errors.OfflineModeIsEnabled as error:
-                raise DataError(f"Cannot read {what}: HF_HUB_OFFLINE is set.") from error
-            except (httpx2.RequestError, OSError) as error:
-                raise TransientError(f"{type(error).__name__} ({error})") from error
 
-        return with_retries(attempt, what, self.retry, stop)
-
-    def _explain(self, response: httpx2.Response, what: str) -> Exception:
-        """Sorts a refusal by status and type, never by its wording."""
-        status = f"HTTP {response.status_code} {response.reason_phrase}".strip()
-        if response.status_code in (408, 429) or response.is_server_error:
-            return TransientError(status, _retry_after(response))
-        log_in = "log in with `hf auth login` or set HF_TOKEN"
-        response.read()
-        try:
-            hf_raise_for_status(response)
-        except errors.GatedRepoError:
-            return DataError(f"{self.repo} is gated: ask for access on its Hub page, and {log_in}.")
-        except errors.RepositoryNotFoundError:
-            return DataError(
-                f"{self.repo} is neither a local path nor a dataset on the Hub. Check the name; "
-                f"for a private dataset, {log_in}."
-            )
-        except errors.RevisionNotFoundError:
-            return DataError(f"{self.repo} has no revision {self.revision!r}.")
-        except errors.EntryNotFoundError:
-            return _NoSuchEntry(f"The Hub has no {what} at revision {self.revision}.")
-        except errors.HfHubHTTPError:
-            pass
-        advice = f" Check your access, and {log_in}." if response.status_code in (401, 403) else ""
-        return DataError(f"The Hub refused {what}: {status}.{advice}")
-
-
-class _RemoteFile(io.RawIOBase):
-    """A file whose every read is one call of ``fetch(start, end)``."""
-
-    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
-        self._fetch, self._size, self._offset = fetch, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._offset = offset + (0, self._offset, self._size)[whence]
-        return self._offset
-
-    def read(self, size: int = -1) -> bytes:
-        end = self._size if size < 0 else min(self._offset + size, self._size)
-        data = self._fetch(self._offset, end) if end > self._offset else b""
-        self._offset += len(data)
-        return data
-
-
-def _read_json(response: httpx2.Response) -> tuple[Any, str | None]:
-    """The answer, and the address of its next page."""
-    try:
-        return json.loads(response.read()), response.links.get("next", {}).get("url")
-    except ValueError as error:
-        raise TransientError("the answer was cut short or is not JSON") from error
-
-
-def _read_range(response: httpx2.Response, start: int, end: int) -> bytes:
-    """Exactly the bytes asked for, also from a server that ignores ranges and sends them all."""
-    ranged = response.status_code == 206
-    if ranged and not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
-        raise TransientError("the server sent another part of the file")
-    offset, chunks = start if ranged else 0, []
-    for chunk in response.iter_bytes():
-        if offset + len(chunk) > start:
-            chunks.append(chunk[max(start - offset, 0) : max(end - offset, 0)])
-        offset += len(chunk)
-        if offset > end:
-            break
-    if offset < end:
-        raise TransientError(f"the answer ended {end - offset} bytes early")
-    return b"".join(chunks)
-
-
-def _retry_after(response: httpx2.Response) -> float:
-    """The seconds to wait that ``Retry-After`` or the Hub's ``RateLimit`` header asks for."""
-    asked = response.headers.get("Retry-After", "").strip()
-    if asked.isdecimal():
-        return float(asked)
-    if date := email.utils.parsedate_tz(asked):
-        return email.utils.mktime_tz(date) - time.time()
-    limit = parse_ratelimit_headers(response.headers)
-    return limit.reset_in_seconds if limit and limit.remaining == 0 else 0.0
+def _as_entries(listing: Any) -> _Entries:
+    if not isinstance(listing, list):
+        raise TypeError(listing)
+    return {e["path"]: int(e["size"]) if e["type"] == "file" else None for e in listing}

@@ -22,7 +22,7 @@ class LocalFolder:
     def list(self, folder: str, deep: bool) -> Iterator[DataFile]:
         return self._walk(folder, deep, ())
 
-    def open(self, file: DataFile, stop: threading.Event) -> BinaryIO:
+    def open(self, file: DataFile, stop: threading.Event, read_ahead: bool = True) -> BinaryIO:
         path = self.root / file.name
         try:
             if (size := path.stat().st_size) != file.size:

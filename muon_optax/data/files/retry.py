@@ -1,13 +1,13 @@
 """Retries with capped exponential back-off, which closing an iterator cuts short."""
 
 import dataclasses
-import itertools
 import logging
 import random
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from concurrent import futures
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from muon_optax._common.checks import (
     NonNegativeFloat,
@@ -20,6 +20,8 @@ from muon_optax._common.errors import DataError, OutageError
 T = TypeVar("T")
 
 _LONGEST_WAIT = 3600.0
+# Fewer bytes than this, in twice the timeout, count as a stall.
+_LEAST_BYTES = 2**14
 
 _log = logging.getLogger(__name__)
 # A generator of our own, so that an outage does not disturb the user's `random.seed`.
@@ -35,8 +37,12 @@ class RetryPolicy:
         initial_delay: Seconds before the first retry. The delay doubles with each failure, and
             is shortened by up to half at random so that hosts do not retry in step.
         max_delay: The cap on that delay. A server's ``Retry-After`` may ask for up to an hour.
-        timeout: Seconds of silence that count as a stall. The default is the Hub client's
-            ``HF_HUB_DOWNLOAD_TIMEOUT``, which is 10 unless set.
+        timeout: Seconds of silence that count as a stall, as does under 16 KiB in twice that
+            time. The default is the Hub client's ``HF_HUB_DOWNLOAD_TIMEOUT``, 10 unless set.
+
+    Example:
+        ``HFStream("allenai/c4", "en", retry=RetryPolicy(max_retries=60))`` waits out most of an
+        hour's outage.
     """
 
     max_retries: NonNegativeInt = 8
@@ -60,16 +66,59 @@ class Stopped(Exception):
     """Unwinds a reader whose iterator was closed."""
 
 
+class Progress:
+    """How an attempt shows that it is alive, and learns that nobody waits for it any more."""
+
+    def __init__(self) -> None:
+        self.kept, self.abandoned = 0, False
+        self.last_alive, self._since = time.monotonic(), 0
+
+    def answered(self) -> None:
+        """Notes that a server has begun to answer."""
+        self.received(_LEAST_BYTES, kept=False)
+
+    def received(self, count: int, kept: bool) -> None:
+        """Notes bytes, which are ``kept`` if a later attempt need not ask for them again."""
+        if self.abandoned:
+            raise Stopped
+        self.kept += count * kept
+        self._since += count
+        if self._since >= _LEAST_BYTES:
+            self.last_alive, self._since = time.monotonic(), 0
+
+
+class _TooSlow(TransientError):
+    """An attempt that is still running has been given up."""
+
+
+def timeout_of(policy: RetryPolicy) -> float:
+    from huggingface_hub import constants  # Local data does without it.
+
+    return policy.timeout or constants.HF_HUB_DOWNLOAD_TIMEOUT
+
+
 def with_retries(
-    attempt: Callable[[], T], what: str, policy: RetryPolicy, stop: threading.Event
+    attempt: Callable[[Progress], T],
+    what: str,
+    policy: RetryPolicy,
+    stop: threading.Event,
+    patience: float = 2.0,
 ) -> T:
-    """Calls ``attempt`` until it stops raising ``TransientError``, or until ``stop`` is set."""
-    delay = min(policy.initial_delay, policy.max_delay)
-    for failures in itertools.count(1):
+    """Calls ``attempt`` until it stops raising ``TransientError``, or until ``stop`` is set.
+
+    An attempt also fails once it has shown no progress for ``patience`` times the timeout.
+    """
+    failures, delay = 0, 0.0
+    while True:
+        progress = Progress()
         try:
-            return _until_stopped(attempt, stop)
+            return _watched(attempt, progress, patience * timeout_of(policy), stop)
         except TransientError as error:
-            if failures > policy.max_retries:
+            # A drip makes progress too, but must not go on for ever.
+            if progress.kept >= (_LEAST_BYTES if isinstance(error, _TooSlow) else 1):
+                failures = 0
+            delay = min(2 * delay if failures else policy.initial_delay, policy.max_delay)
+            if (failures := failures + 1) > policy.max_retries:
                 raise OutageError(
                     f"Could not read {what} in {failures} attempts: {error}. No data was lost: "
                     "try again to carry on, or raise the retry policy's max_retries."
@@ -80,23 +129,41 @@ def with_retries(
                 *(what, error, failures, policy.max_retries, wait),
             )
         if stop.wait(wait):
-            break
-        delay = min(2 * delay, policy.max_delay)
-    raise Stopped
+            raise Stopped
 
 
-def _until_stopped(attempt: Callable[[], T], stop: threading.Event) -> T:
-    """Runs ``attempt`` in a daemon thread, so that a stalled request never holds up an exit."""
+def _watched(
+    attempt: Callable[[Progress], T], progress: Progress, seconds: float, stop: threading.Event
+) -> T:
+    """Runs ``attempt`` in a daemon thread, so that a stalled request never holds up an exit.
+
+    A socket's own timeout starts anew with each byte, so the watch is kept from outside.
+    """
     result: futures.Future[T] = futures.Future()
 
     def run() -> None:
         try:
-            result.set_result(attempt())
+            result.set_result(attempt(progress))
         except Exception as error:
             result.set_exception(error)
 
     threading.Thread(target=run, name="muon-optax-request", daemon=True).start()
-    while not futures.wait([result], timeout=0.05).done:
-        if stop.is_set():
-            raise Stopped
+    try:
+        while not futures.wait([result], timeout=0.05).done:
+            if stop.is_set():
+                raise Stopped
+            if time.monotonic() - progress.last_alive > seconds:
+                raise _TooSlow(f"the answer stalled or only dripped for {seconds:g} s")
+    finally:
+        progress.abandoned = True
     return result.result()
+
+
+def side_by_side(work: Callable[[Any, threading.Event], T], items: Iterable[Any]) -> list[T]:
+    """``work(item, stop)`` for each item, several at a time. The first error stops them all."""
+    stop = threading.Event()
+    with futures.ThreadPoolExecutor(16, "muon-optax-open") as pool:
+        try:
+            return list(pool.map(lambda item: work(item, stop), items))
+        finally:
+            stop.set()

@@ -1,88 +1,86 @@
-"""Configs and splits, with the meaning that `datasets` gives them."""
+"""Which files a config and split mean. `datasets` decides, from a listing that is made here."""
 
-import dataclasses
+import collections
 import logging
 import posixpath
 import re
-import threading
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import yaml
+import fsspec
 from datasets import data_files as conventions
-from datasets.utils.metadata import MetadataConfigs
-from huggingface_hub import DatasetCardData
-from huggingface_hub.repocard import REGEX_YAML_BLOCK
+from datasets.load import infer_module_for_data_files_list
 
 from muon_optax._common.errors import DataError
-from muon_optax.data.files.store import DataFile, Store, find_all, matching
-from muon_optax.data.formats.reader import FileFormat, is_companion, kind_of
+from muon_optax.data.files import cards
+from muon_optax.data.files.store import DataFile, Store, excluded, find_all, matching, some_names
+from muon_optax.data.formats.reader import READERS, FileFormat, is_companion, kind_of
 from muon_optax.data.recipe import Source
 
 _log = logging.getLogger(__name__)
 
-# The keys of a card's config that mean something to FileFormat, and those that change no row.
-_FORMAT_KEYS = {
-    "sep": "delimiter",
-    "delimiter": "delimiter",
-    "sample_by": "sample_by",
-    "encoding": "encoding",
-    "field": "field",
-}
-_OTHER_KEYS = {"data_files", "data_dir", "default", "description", "version", "features"}
+_METADATA = (*conventions.FILES_TO_IGNORE, "state.json")
+# `datasets` reads these as text, which nobody means.
+_PAPERWORK = re.compile(
+    r"((?i:licen[cs]es?|copying|readme)|NOTICE|(LICEN[CS]E|README)[-_.][\w.-]+)(?i:\.te?xt)?"
+)
+# A name that leaves no doubt that it is a split's, unlike `blood test.txt`.
+_KEYWORDS = "|".join(word for words in conventions.SPLIT_KEYWORDS.values() for word in words)
+_CLEARLY_A_SPLIT = re.compile(rf"(^|/)({_KEYWORDS})[./]|(^|[-/_.])({_KEYWORDS})[-_.]?\d|-of-\d")
+_VERSION_1_NAMES = re.compile(
+    r".*\.(txt|text|jsonl|ndjson|json|csv|tsv|parquet|pq|arrow)(\.(gz|gzip|zst|zstd|bz2))?",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 def split_files(store: Store, source: Source) -> tuple[list[DataFile], FileFormat]:
     """The files of the source's config and split, and the format that the config asks for."""
-    config = _choose_config(_read_configs(store), source)
-    if unknown := sorted(config.keys() - _FORMAT_KEYS.keys() - _OTHER_KEYS):
-        raise DataError(
-            f"The card of {source.name} sets {', '.join(unknown)}, which is not supported. "
-            "Name the files with data_files to read them as they are."
-        )
-    asked = {ours: config[key] for key, ours in _FORMAT_KEYS.items() if key in config}
-    unset = {key: value for key, value in asked.items() if getattr(source.format, key) is None}
-    folder = config.get("data_dir", "").strip("/")
+    config, format = cards.read_config(store, source)
     if "data_files" in config:
-        patterns = _choose_split(conventions.sanitize_patterns(config["data_files"]), source)
-        found = find_all(store, [posixpath.join(folder, pattern) for pattern in patterns])
-        files = _data_only(found, source)
-        _report_unread(set(found) - set(files), source)
+        listed = _named_by_card(store, config, source)
+        chosen = _data_only(listed, source)
+    elif not config and (saved := cards.saved_splits(store, source)):
+        return cards.saved_files(store, _choose_split(saved, source)), format
     else:
-        files = _by_convention(store, folder, source)
-    return files, dataclasses.replace(source.format, **unset)
+        listed = _all_below(store, config)
+        data = _data_only(listed, source)
+        if not all(_is_paperwork(f) or _is_metadata(f) for f in listed):  # A corpus of licences.
+            data = [file for file in data if not _is_paperwork(file)]
+        splits = _by_convention(data if source.format.kind else _text_or_tokens(data), config)
+        chosen = _choose_split(splits, source) if splits else []
+        chosen = [file for file in chosen if not excluded(file.name, source.exclude)]
+        chosen = chosen if source.format.kind else _commonest_format(chosen)
+        others = {f for split, files in splits.items() if split != source.split for f in files}
+        listed = [f for f in listed if not (f in others and _CLEARLY_A_SPLIT.search(f.name))]
+    _report_unread(set(listed).difference(chosen), source)
+    return chosen, format
 
 
-def _read_configs(store: Store) -> MetadataConfigs:
-    """The ``configs`` section of the dataset card, or of the YAML file that can replace it."""
-    top = {file.name: file for file in store.list("", deep=False)}
-    metadata: dict[str, Any] = {}
-    try:
-        for name in ("README.md", ".huggingface.yaml"):
-            if name in top:
-                with store.open(top[name], threading.Event()) as stream:
-                    text = stream.read().decode("utf-8-sig", errors="replace")
-                if name == "README.md":
-                    text = block[2] if (block := REGEX_YAML_BLOCK.search(text)) else ""
-                metadata |= yaml.safe_load(text) or {}
-        card = DatasetCardData(configs=metadata.get("configs"))
-        return MetadataConfigs.from_dataset_card_data(card)
-    except (yaml.YAMLError, ValueError, TypeError) as error:
-        raise DataError(
-            f"The dataset card {store.locate('README.md')} is invalid: {error}\n"
-            "Mend it, or name the files with data_files."
-        ) from error
+def split_files_of_version_1(store: Store, source: Source) -> tuple[list[DataFile], FileFormat]:
+    """The choice that the runs of version 1 began with: every format, and paperwork too."""
+    config, format = cards.read_config(store, source)
+    named = "data_files" in config
+    data = [
+        file
+        for file in (_named_by_card(store, config, source) if named else _all_below(store, config))
+        if posixpath.basename(file.name) not in _METADATA
+        and (source.format.kind or _VERSION_1_NAMES.fullmatch(file.name))
+    ]
+    return data if named else _by_convention(data, config).get(source.split, []), format
 
 
-def _choose_config(configs: MetadataConfigs, source: Source) -> dict[str, Any]:
-    configs = configs or MetadataConfigs(default={})
-    try:
-        name = source.config or configs.get_default_config_name()
-    except ValueError:  # Several claim to be the default.
-        name = None
-    if name not in configs:
-        problem = "needs a config" if name is None else f"has no config {name!r}"
-        raise DataError(f"{source.name} {problem}. It has: {', '.join(map(str, configs))}.")
-    return configs[name]
+def _folder(config: dict[str, Any]) -> str:
+    return config.get("data_dir", "").strip("/")
+
+
+def _named_by_card(store: Store, config: dict[str, Any], source: Source) -> list[DataFile]:
+    patterns = _choose_split(conventions.sanitize_patterns(config["data_files"]), source)
+    return find_all(store, [posixpath.join(_folder(config), pattern) for pattern in patterns])
+
+
+def _all_below(store: Store, config: dict[str, Any]) -> list[DataFile]:
+    folder = _folder(config)
+    return matching(store.list(folder, deep=True), posixpath.join(folder, "**"))
 
 
 def _choose_split(splits: dict[str, Any], source: Source) -> Any:
@@ -94,39 +92,81 @@ def _choose_split(splits: dict[str, Any], source: Source) -> Any:
     return splits[source.split]
 
 
-def _by_convention(store: Store, folder: str, source: Source) -> list[DataFile]:
-    """A split that no card describes: file and folder names such as ``train`` tell it."""
-    listed = matching(store.list(folder, deep=True), posixpath.join(folder, "**"))
-    data = _data_only(listed, source)
+def _by_convention(data: list[DataFile], config: dict[str, Any]) -> dict[str, list[DataFile]]:
+    """Splits that no card describes: file and folder names such as ``train`` tell them."""
     if not data:
-        return []
-    inside = {DataFile(posixpath.relpath(f.name, folder or "."), f.size): f for f in sorted(data)}
-    sharded = conventions.SPLIT_PATTERN_SHARDED
-    names = [re.split("[/-]", file.name)[1] for file in matching(inside, sharded.format(split="*"))]
-    for layout in (
-        {name: [sharded.format(split=name)] for name in names},
-        conventions.DEFAULT_PATTERNS_SPLIT_IN_DIR_NAME,
-        conventions.DEFAULT_PATTERNS_SPLIT_IN_FILENAME,
-        conventions.DEFAULT_PATTERNS_ALL,
-    ):
-        splits = {
-            str(split): files
-            for split, patterns in layout.items()
-            if (files := [inside[file] for p in patterns for file in matching(inside, p)])
-        }
-        if splits:
-            break
-    chosen = _choose_split(splits, source)
-    _report_unread(set(listed).difference(*splits.values()), source)
-    return chosen
+        return {}
+    folder = _folder(config) or "."
+    inside = {DataFile(posixpath.relpath(f.name, folder), f.size): f for f in sorted(data)}
+    try:
+        layout = _Listing.layout(file.name for file in inside)
+    except ValueError:  # Shards with no valid split name. One folder down, other rules apply.
+        layout = _Listing.layout(f"all/{file.name}" for file in inside)
+    return {
+        str(split): [inside[file] for pattern in patterns for file in matching(inside, pattern)]
+        for split, patterns in layout.items()
+    }
+
+
+class _Listing(fsspec.AbstractFileSystem):
+    """Names in memory, for `datasets` to glob. On a real store each of its globs is a request."""
+
+    protocol, cachable = "muon-optax-listing", False
+    _lent: dict[str, dict[str, Any]] = {}  # noqa: RUF012 (fsspec makes the instances)
+
+    @classmethod
+    def layout(cls, names: Iterable[str]) -> dict[str, list[str]]:
+        """The patterns of each split."""
+        fsspec.register_implementation(cls.protocol, cls, clobber=True)
+        entries: dict[str, Any] = {}
+        root = str(id(entries))
+        # Shard numbers tell no splits apart, so 100,000 shards come down to a few names.
+        for name in names:
+            entries[f"{root}/" + re.sub("(?<=[-.])[0-9]{5}", "00000", name)] = {"type": "file"}
+        cls._lent[root] = entries
+        try:
+            return conventions.get_data_patterns(f"{cls.protocol}://{root}")
+        finally:
+            del cls._lent[root]
+
+    def find(self, path: str, *args: Any, **options: Any) -> dict[str, Any]:
+        return self._lent[path.partition("/")[0]]
+
+
+def _loader_of(names: Sequence[str]) -> str | None:
+    """The loader that `datasets` takes for these files, by their commonest extension."""
+    return infer_module_for_data_files_list(names)[0]
+
+
+def _usual_name(file: DataFile) -> str:
+    return f"data.{READERS[kind_of(file.name) or ''].suffixes[0]}"
+
+
+def _by_loader(files: list[DataFile]) -> dict[str | None, list[DataFile]]:
+    loaders = {name: _loader_of([name]) for name in set(map(_usual_name, files))}
+    groups = collections.defaultdict(list)
+    for file in files:
+        groups[loaders[_usual_name(file)]].append(file)
+    return groups
+
+
+def _text_or_tokens(files: list[DataFile]) -> list[DataFile]:
+    """Beside a format that `datasets` knows, a `.bin` or `.npy` is more likely no token shard."""
+    shards = set(_by_loader(files)[None])
+    return [file for file in files if file not in shards] or files
+
+
+def _commonest_format(files: list[DataFile]) -> list[DataFile]:
+    return _by_loader(files)[_loader_of(list(map(_usual_name, files)))]
 
 
 def _report_unread(files: set[DataFile], source: Source) -> None:
-    if names := sorted(file.name for file in files if not _is_metadata(file)):
+    unread = [f for f in sorted(files) if not (_is_metadata(f) or excluded(f.name, source.exclude))]
+    if unread:
         _log.warning(
-            "%s: %d files, such as %s, are in no split or of no known format, and are not read. "
-            "Name the files with data_files to choose for yourself.",
-            *(source.name, len(names), names[0]),
+            "%s: left out %s, as not in the split %r, not of its format, or not data. To choose "
+            "for yourself, name the files with data_files; to silence this, exclude them.",
+            *(source.name, some_names(unread), source.split),
         )
 
 
@@ -134,6 +174,9 @@ def _data_only(files: list[DataFile], source: Source) -> list[DataFile]:
     return [f for f in files if not _is_metadata(f) and (source.format.kind or kind_of(f.name))]
 
 
+def _is_paperwork(file: DataFile) -> bool:
+    return bool(_PAPERWORK.fullmatch(posixpath.basename(file.name)))
+
+
 def _is_metadata(file: DataFile) -> bool:
-    ignored = (*conventions.FILES_TO_IGNORE, "state.json")
-    return posixpath.basename(file.name) in ignored or is_companion(file.name)
+    return posixpath.basename(file.name) in _METADATA or is_companion(file.name)

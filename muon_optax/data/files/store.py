@@ -1,14 +1,17 @@
-"""What a local folder and a Hub repository have in common, and globs over either."""
+"""What a local folder, a Hub repository and a bucket have in common, and globs over any."""
 
+import contextlib
 import functools
+import io
 import re
 import threading
-from collections.abc import Iterable, Sequence
-from typing import BinaryIO, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from fsspec.utils import glob_translate
 
 from muon_optax._common.errors import DataError
+from muon_optax.data.formats import compression
 
 
 class DataFile(NamedTuple):
@@ -24,11 +27,73 @@ class Store(Protocol):
     def list(self, folder: str, deep: bool) -> Iterable[DataFile]:
         """The files in ``folder``, and below it if ``deep``; none if it does not exist."""
 
-    def open(self, file: DataFile, stop: threading.Event) -> BinaryIO:
-        """A seekable stream of the file's bytes."""
+    def open(self, file: DataFile, stop: threading.Event, read_ahead: bool = True) -> BinaryIO:
+        """A seekable stream of the file's bytes. With ``read_ahead``, it may fetch more."""
 
     def locate(self, name: str) -> str:
         """The file's name as a message should show it."""
+
+
+class RemoteFile(io.RawIOBase):
+    """A file whose bytes come from ``fetch(start, end)``, in requests that are worth their latency.
+
+    A small file is fetched whole, and a small read fetches what follows it too. So a Parquet file
+    of many small column chunks does not cost a request for each.
+    """
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int, read_ahead: bool) -> None:
+        self._fetch, self._size, self._offset = fetch, size, 0
+        self._usual = compression.FETCH_BYTES if read_ahead else 0
+        self._block, self._block_start = b"", 0
+        self.resources = contextlib.ExitStack()
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if (offset := offset + (0, self._offset, self._size)[whence]) < 0:
+            raise OSError("it is too short")
+        self._offset = offset
+        return offset
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._offset
+        end = self._size if size < 0 else min(start + size, self._size)
+        data = self._held(start, end)
+        if (first := start + len(data)) < end:
+            low = 0 if self._size <= self._usual else first
+            high = self._size if self._size <= self._usual else first + self._usual // 4
+            self._block = self._fetch(low, min(max(end, high), self._size))
+            self._block_start = low
+            data += self._held(first, end)
+        self._offset += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        data = self.read(len(view))
+        view[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self._block = b""
+        self.resources.close()
+        super().close()
+
+    def _held(self, start: int, end: int) -> bytes:
+        at = self._block_start
+        return self._block[start - at : end - at] if at <= start < end else b""
+
+
+def some_names(files: Sequence[DataFile], most: int = 20) -> str:
+    """The files for a message: all of them, or else the first ones and the last."""
+    names = [repr(file.name) for file in files]
+    if len(names) > most:
+        names[most - 1 : -1] = [f"{len(names) - most:,} more"]
+    return ", ".join(names)
 
 
 def is_glob(pattern: str) -> bool:
@@ -57,9 +122,10 @@ def matching(files: Iterable[DataFile], pattern: str) -> list[DataFile]:
 def find_all(store: Store, patterns: Sequence[str]) -> list[DataFile]:
     """The files of each pattern in turn, listing only the part of the store that can match."""
     files = []
+    listed = functools.cache(lambda folder, deep: list(store.list(folder, deep)))
     for pattern in (pattern.removeprefix("./") for pattern in patterns):
         folder, rest = split_glob(pattern)
-        found = matching(store.list(folder, deep="/" in rest or "**" in rest), pattern)
+        found = matching(listed(folder, "/" in rest or "**" in rest), pattern)
         if not found:
             raise DataError(f"No file matches {store.locate(pattern)}.")
         files += sorted(found)
@@ -68,6 +134,8 @@ def find_all(store: Store, patterns: Sequence[str]) -> list[DataFile]:
 
 def excluded(name: str, patterns: Sequence[str]) -> bool:
     """Whether a pattern matches the path or one of its folders, starting at any depth."""
+    if not patterns:
+        return False
     parts = name.split("/")
     runs = ["/".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j)]
     return any(any(map(_regex(pattern.strip("/")).match, runs)) for pattern in patterns)

@@ -1,35 +1,127 @@
 """Arrow's stream and file formats, and the way from any Arrow batches to rows."""
 
-from collections.abc import Iterable
+import mmap
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from muon_optax.data.formats import decoding
-from muon_optax.data.formats.reader import OpenFile, Reader, Records, register
+from muon_optax._common.errors import DataError
+from muon_optax.data.formats import compression, decoding
+from muon_optax.data.formats.reader import BadRow, OpenFile, Reader, Records, Row, register
+
+# The most rows, and about the most Arrow bytes, that are made into Python values at once.
+# A token id takes ten times as much room afterwards.
+SLICE_ROWS, SLICE_BYTES = 256, 2**20
+
+# With no threads of its own, Arrow cannot call into Python while it shuts down.
+_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 
 
 @register
 class ArrowReader(Reader):
-    kind, suffixes = "arrow", ("arrow",)
+    """A batch can hold gigabytes, so a file on disk is mapped, and its pages dropped when used."""
+
+    kind, suffixes = "arrow", ("arrow", "arrows", "feather", "ipc")
 
     def rows(self, after: int, last: int | None, columns: list[str] | None) -> Records:
-        stream = decoding.seekable_content(self.file, self.resources)
-        # The file format is a stream behind eight bytes of magic.
-        stream.seek(8 if stream.read(6) == b"ARROW1" else 0)
-        yield from batch_rows(self.file, pa.ipc.open_stream(stream), 0, after, 2**63)
+        file = self.file
+        source: Any = file.stream
+        if compression.is_packed(file):  # A stream is read straight from the decompressor.
+            source = compression.content(file)
+            if in_file_format := source.peek(6).startswith(b"ARROW1"):
+                source = compression.seekable_content(file, self.resources)
+        else:
+            source.seek(0)
+            in_file_format = source.read(6) == b"ARROW1"
+            source.seek(0)
+        source, release = _mapped(source)
+        batches = _file_batches(source) if in_file_format else _stream_batches(source)
+        yield from batch_rows(self.file, batches, 0, after, 2**63, release)
+
+
+def _mapped(stream: BinaryIO) -> tuple[Any, Callable[[], None]]:
+    """The stream as Arrow reads it best, and what to call between slices."""
+    try:
+        mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    except (OSError, ValueError):  # It is remote, compressed or empty.
+        return stream, lambda: None
+
+    def release() -> None:
+        # Touching a page past the end of the file would kill the process.
+        if os.fstat(stream.fileno()).st_size < len(mapping):
+            raise EOFError("it was cut short while it was in use.")
+        if hasattr(mapping, "madvise"):
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+    return pa.BufferReader(pa.py_buffer(mapping)), release
+
+
+def _file_batches(source: Any) -> Iterator[pa.RecordBatch]:
+    reader = pa.ipc.open_file(source, options=_OPTIONS)
+    return map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _stream_batches(source: Any) -> Iterator[pa.RecordBatch]:
+    """Arrow takes the end of the bytes for the end of the stream, and ignores any after it."""
+    reader = pa.ipc.open_stream(source, options=_OPTIONS)
+    end = source.tell()
+    for batch in reader:
+        end = source.tell()
+        yield batch
+    if source.tell() - end not in (4, 8):  # The marker was shorter before Arrow 0.15.
+        raise EOFError("it has no end-of-stream marker, so it was cut short or never closed.")
+    if source.read(1):
+        raise EOFError("more follows the end of its stream. Keep one stream in a file.")
 
 
 def batch_rows(
-    file: OpenFile, batches: Iterable[pa.RecordBatch], start: int, after: int, last: int
+    file: OpenFile,
+    batches: Iterable[pa.RecordBatch],
+    start: int,
+    after: int,
+    last: int,
+    between_slices: Callable[[], None] = lambda: None,
 ) -> Records:
     """Rows ``after + 1`` to ``last`` of a file, from batches that follow its row ``start``."""
     for batch in batches:
-        first = max(start, after)
-        wanted = batch.slice(first - start, max(min(start + len(batch), last) - first, 0))
-        if len(wanted) and wanted.nbytes > decoding.MAX_DOCUMENT:
-            for i in range(len(wanted)):
-                if wanted.slice(i, 1).nbytes > decoding.MAX_DOCUMENT:
-                    raise decoding.too_large(file, first + i + 1, "row")
-        yield from enumerate(wanted.to_pylist(), first + 1)
+        batch.validate()
+        if len(set(names := batch.schema.names)) < len(names):
+            raise DataError(f"{file.name} has two columns of one name, among {names}. Rename one.")
+        at, end = max(after - start, 0), min(len(batch), last - start)
+        while at < end:
+            part = batch.slice(at, min(SLICE_ROWS, end - at))
+            # Views and dictionaries count all that they share, so this may be far too much.
+            size = max(part.nbytes, 1)
+            step = 1 if size > decoding.MAX_DOCUMENT else max(len(part) * SLICE_BYTES // size, 1)
+            for offset in range(0, len(part), step):
+                first = start + at + offset + 1
+                rows = _converted(file, part.slice(offset, step), first)
+                if size > decoding.MAX_DOCUMENT and _size(rows[0]) > decoding.MAX_DOCUMENT:
+                    rows = [decoding.too_large(file, first, "row")]
+                yield from enumerate(rows, first)
+                between_slices()
+            at += len(part)
         if (start := start + len(batch)) >= last:
             return
+
+
+def _converted(file: OpenFile, part: pa.RecordBatch, first: int) -> list[Row | BadRow]:
+    try:
+        return part.to_pylist()
+    except (ValueError, OverflowError) as error:  # Bad UTF-8, or a date that Python cannot hold.
+        if len(part) == 1:
+            return [BadRow(file.error(first, f"a value cannot be read: {error}.", "row"))]
+        return [_converted(file, part.slice(i, 1), first + i)[0] for i in range(len(part))]
+
+
+def _size(value: Any) -> int:
+    """A value's characters or bytes, with four for each number."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    if isinstance(value, list | tuple) and value:
+        return 4 * len(value) if isinstance(value[0], int | float) else sum(map(_size, value))
+    return 4

@@ -2,13 +2,15 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 
 from muon_optax._common.errors import DataError
-from muon_optax.data.formats.reader import Records
+from muon_optax.data.formats.reader import BadRow, Records
 
 # JSON has no schema: a column counts as present if one of a file's first rows has it.
 _SCHEMA_ROWS = 1000
+# With a usable column found, a better one is sought in only so many characters or list items.
+_SCHEMA_LENGTH = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,28 +40,47 @@ class Columns:
             )
         return found
 
-    def sniff(self, records: Records, file: str) -> tuple[dict[str, str], Records]:
-        """``match`` for a file with no schema, and all of its records again."""
-        head = []
+    def sniff(
+        self, records: Records, file: str, bad_rows: int
+    ) -> tuple[dict[str, str], Records | None]:
+        """``match`` for a file with no schema, and all of its records again if one was enough.
+
+        No more are held, because a thousand rows of token ids can take gigabytes. It looks
+        past at most ``bad_rows`` bad rows: the next one will end the reading anyway.
+        """
         present: dict[str, None] = {}
         needed = self.names[:1] if self.any_one else self.names
-        for record in itertools.islice(records, _SCHEMA_ROWS):
-            head.append(record)
-            present |= dict.fromkeys(record[1])
-            if all(any(_alike(key, name) for key in present) for name in needed):
+        length, again = 0, None
+        for count, record in enumerate(itertools.islice(records, _SCHEMA_ROWS), 1):
+            if isinstance(row := record[1], BadRow):
+                if (bad_rows := bad_rows - (not row.harmless)) < 0:
+                    raise row.over_budget()
+                continue
+            present |= dict.fromkeys(row)
+            length += sum(len(value) for value in row.values() if isinstance(value, Sized))
+            usable = length > _SCHEMA_LENGTH and self.any_one and _found(self.names, present)
+            if usable or _found(needed, present) == len(needed):
+                again = itertools.chain([record], records) if count == 1 else None
                 break
-        spelling = self.match(present, file) if present else {name: name for name in needed}
-        return spelling, itertools.chain(head, records)
+        return self.match(present, file) if present else {name: name for name in needed}, again
 
 
 def select(records: Records, spelling: dict[str, str]) -> Records:
     """Keeps the wanted columns, under their wanted names. One that a row lacks is null."""
     for number, row in records:
+        if isinstance(row, BadRow):
+            yield number, row
+            continue
         try:
-            yield number, {name: row[key] for name, key in spelling.items()}
+            chosen = {name: row[key] for name, key in spelling.items()}
         except KeyError:
             keys = {name: next((k for k in row if _alike(k, name)), "") for name in spelling}
-            yield number, {name: row[key] if key else None for name, key in keys.items()}
+            chosen = {name: row[key] if key else None for name, key in keys.items()}
+        yield number, chosen
+
+
+def _found(names: Iterable[str], present: Iterable[str]) -> int:
+    return sum(any(_alike(key, name) for key in present) for name in names)
 
 
 def _alike(one: str, other: str) -> bool:

@@ -1,42 +1,30 @@
 """CSV and TSV. Every value stays a string, so ``NA`` and ``007`` are not reinterpreted."""
 
+import collections
 import csv
-import itertools
 import re
 from collections.abc import Iterator
 
 from muon_optax.data.formats import decoding
-from muon_optax.data.formats.reader import OpenFile, Reader, Records, register
+from muon_optax.data.formats.decoding import FLAW, TOO_LARGE
+from muon_optax.data.formats.reader import BadRow, OpenFile, Reader, Records, Row, register
 
 _DELIMITERS = ",;\t|"
 _ADVICE = "Quote fields that hold the delimiter, or set format.delimiter or format.quoted."
+# Excel's way to state the delimiter. Files that were joined with `cat` have a BOM in the middle.
+_HINT = re.compile(r'\ufeff?"?sep=(.)"?', re.IGNORECASE)
+_AROUND_NAMES = '\ufeff" \t'
 
 
 @register
 class CsvReader(Reader):
+    """A record under the header is a row."""
+
     kind, suffixes, unit = "csv", ("csv",), "line"
     usual_delimiter = ","
 
     def rows(self, after: int, last: int | None, columns: list[str] | None) -> Records:
-        file = self.file
-        records = _records(file, self.usual_delimiter)
-        header_line, names = next(records, (0, []))
-        names = [name.strip() for name in names]
-        named = [name for name in names if name]
-        if len(set(named)) < len(named):
-            twice = next(name for name in named if named.count(name) > 1)
-            raise file.error(header_line, f"the header has two columns {twice!r}. Rename one.")
-        for number, fields in records:
-            if len(fields) != len(names) and any(fields):
-                raise file.error(
-                    number,
-                    f"{len(fields)} fields, where the header on line {header_line} has "
-                    f"{len(names)}. The header must come first. {_ADVICE}",
-                )
-            if number > after:
-                # Spreadsheets add columns with neither name nor content.
-                cells = enumerate(zip(names, fields, strict=False))
-                yield number, {name or f"Unnamed: {i}": v for i, (name, v) in cells if name or v}
+        return _Table(self.file, self.usual_delimiter).rows(after)
 
 
 @register
@@ -44,51 +32,164 @@ class TsvReader(CsvReader):
     kind, suffixes, usual_delimiter = "tsv", ("tsv",), "\t"
 
 
-def _records(file: OpenFile, usual: str) -> Iterator[tuple[int, list[str]]]:
-    """The header and the rows, each with the line on which it starts."""
-    lines = decoding.lines(file)
-    skipped, delimiter = 0, file.format.delimiter
-    for header in lines:
-        if hint := re.fullmatch(r'"?sep=(.)"?', header, re.IGNORECASE):  # Excel's convention.
-            delimiter = delimiter or hint[1]
-        elif header.strip(_DELIMITERS + ' "'):
-            break
-        skipped += 1
-    else:
-        return
-    number, length = skipped + 1, 0
+class _Table:
+    """One reading of a file: its dialect, its header, and the lines of the current record."""
 
-    def feed() -> Iterator[str]:
-        nonlocal length
-        for line in itertools.chain([header], lines):
-            if (length := length + len(line) + 1) > decoding.MAX_DOCUMENT:
-                raise decoding.too_large(file, number)
+    def __init__(self, file: OpenFile, usual_delimiter: str) -> None:
+        self._file, self._delimiter = file, usual_delimiter
+        self._unread = decoding.lines(file)
+        self._put_back: collections.deque[str] = collections.deque()
+        self._number, self._length = 1, 0  # The record's first line, and its characters.
+        self._lines: list[str] = []
+
+    def rows(self, after: int) -> Records:
+        records = self._records()
+        if (header := next(records, None)) is None:
+            return
+        self._set_header(header)
+        names, lines = self._names, self._lines
+        plain = all(names)
+        # No cell that is longer, or not among these, starts a header.
+        starts = {name.casefold() for name in names}
+        longest = max(map(len, names)) + 8
+        for fields in records:
+            if (number := self._number) <= after:
+                continue
+            if isinstance(fields, BadRow):
+                yield number, fields
+            elif (
+                len(fields) != len(names)
+                or len(lines) > 1
+                or FLAW in lines[0]
+                or not plain
+                or (len(fields[0]) <= longest and _name(fields[0]) in starts)
+                or "sep=" in fields[0][:6]
+            ):
+                yield number, self._examined(fields)
+            else:
+                yield number, dict(zip(names, fields, strict=True))
+
+    def _set_header(self, fields: list[str] | BadRow) -> None:
+        file, number = self._file, self._number
+        if isinstance(fields, BadRow):
+            raise fields.error
+        self._header_line, self._header = number, self._lines.copy()
+        if FLAW in (text := "\n".join(self._header)):
+            raise decoding.flawed(file, number, text).error
+        self._names = [name.strip() for name in fields]
+        counts = collections.Counter(filter(None, self._names))
+        if twice := [name for name, count in counts.items() if count > 1]:
+            raise file.error(number, f"the header has two columns {twice[0]!r}. Rename one.")
+
+    def _examined(self, fields: list[str]) -> Row | BadRow:
+        """A record that may be no ordinary row."""
+        file, number, lines, names = self._file, self._number, self._lines, self._names
+        row: Row | None = None
+        if len(fields) == len(names) or not any(fields):
+            # Spreadsheets add columns with neither name nor content.
+            cells = enumerate(zip(names, fields, strict=False))
+            row = {name or f"Unnamed: {i}": v for i, (name, v) in cells if name or v}
+        if FLAW in (text := "\n".join(lines)):
+            return decoding.flawed(file, number, text, row)
+        if self._is_header(fields):
+            cause = "the header comes again, as in files that were joined."
+            return BadRow(file.error(number, cause), row, harmless=True)
+        if row is None:
+            span = f" up to line {number + len(lines) - 1}" if len(lines) > 1 else ""
+            cause = (
+                f"{len(fields)} fields{span}, where the header on line {self._header_line} has "
+                f"{len(names)}. The header must come first. {_ADVICE}"
+            )
+            return BadRow(file.error(number, cause))
+        # Many writers of TSV never quote, and there a text that starts with " swallows rows.
+        doubtful = len(lines) > 1 and self._delimiter == "\t" and file.format.quoted is True
+        if doubtful and all(line.count("\t") == len(names) - 1 for line in lines if line.strip()):
+            cause = (
+                f"a quote joins the lines up to {number + len(lines) - 1} into one row, yet each "
+                'is a whole row by itself. Set format.quoted to false if " is an ordinary '
+                'character, or to "always" if it does quote.'
+            )
+            return BadRow(file.error(number, cause), row)
+        return row
+
+    def _is_header(self, fields: list[str]) -> bool:
+        first, *others = self._lines
+        if [first.removeprefix("\ufeff"), *others] == self._header or _HINT.fullmatch(first):
+            return True
+        found, names = list(map(_name, fields)), list(map(_name, self._names))
+        # One cell that is only like the header may well be data.
+        if len(names) == 1 or sorted(found) != sorted(names):
+            return False
+        if found != names:  # No budget covers this: every row after it would be wrong.
+            cause = "another header has the columns in another order. Cut the file in two here."
+            raise self._file.error(self._number, cause)
+        return True
+
+    def _records(self) -> Iterator[list[str] | BadRow]:
+        """The header and the rows. ``_number`` and ``_lines`` describe the last one given."""
+        if (header := self._find_header()) is None:
+            return
+        delimiter, lines = self._delimiter, self._lines
+        # This limit is process-wide and has no scoped form, so it is only ever raised.
+        csv.field_size_limit(max(csv.field_size_limit(), decoding.MAX_DOCUMENT))
+        while True:
+            reader = csv.reader(
+                self._feed(),
+                delimiter=delimiter,
+                # A header like "id, text" shows that the space is part of the delimiter.
+                skipinitialspace=0 < header.count(delimiter) == header.count(delimiter + " "),
+                quoting=csv.QUOTE_MINIMAL if self._file.format.quoted else csv.QUOTE_NONE,
+                strict=True,
+            )
+            try:
+                for fields in reader:
+                    if len(fields) > 1 or (fields and not fields[0].isspace()):
+                        yield fields
+                    self._number, self._length = self._number + len(lines), 0
+                    lines.clear()
+                return
+            except csv.Error as error:
+                if FLAW in (text := lines[-1] if lines[-1] == TOO_LARGE else lines[0]):
+                    yield decoding.flawed(self._file, self._number, text)
+                elif self._length > decoding.MAX_DOCUMENT:
+                    yield decoding.too_large(self._file, self._number)
+                else:
+                    yield BadRow(self._file.error(self._number, f"{error}. {_ADVICE}"))
+            # A stray quote spoils only its own line. Those that it swallowed are read again.
+            self._put_back.extendleft(reversed(lines[1:]))
+            self._number, self._length = self._number + 1, 0
+            lines.clear()
+
+    def _feed(self) -> Iterator[str]:
+        put_back, unread, lines = self._put_back, self._unread, self._lines
+        while (line := put_back.popleft() if put_back else next(unread, None)) is not None:
+            lines.append(line)
+            self._length += len(line) + 1
+            if self._length > decoding.MAX_DOCUMENT or line == TOO_LARGE:
+                raise csv.Error
             yield line + "\n"
 
-    # This limit is process-wide and has no scoped form, so it is only ever raised.
-    csv.field_size_limit(max(csv.field_size_limit(), decoding.MAX_DOCUMENT))
-    delimiter = delimiter or _sniff(header, usual, file, number)
-    reader = csv.reader(
-        feed(),
-        delimiter=delimiter,
-        # A header like "id, text" shows that the space is part of the delimiter.
-        skipinitialspace=0 < header.count(delimiter) == header.count(delimiter + " "),
-        quoting=csv.QUOTE_MINIMAL if file.format.quoted else csv.QUOTE_NONE,
-        strict=True,
-    )
-    try:
-        for fields in reader:
-            if len(fields) > 1 or (fields and not fields[0].isspace()):
-                yield number, fields
-            number, length = skipped + reader.line_num + 1, 0
-    except csv.Error as error:
-        raise file.error(number, f"{error}. {_ADVICE}") from error
+    def _find_header(self) -> str | None:
+        """Goes to the header's first line, and settles the delimiter."""
+        stated = self._file.format.delimiter
+        for line in self._unread:
+            if hint := _HINT.fullmatch(line):
+                stated = stated or hint[1]
+            elif line.strip(_DELIMITERS + ' "'):
+                self._delimiter = stated or self._shown_by(line)
+                self._put_back.append(line)
+                return line
+            self._number += 1
+        return None
+
+    def _shown_by(self, header: str) -> str:
+        usual, bare = self._delimiter, re.sub(r'"[^"]*"', "", header)
+        found = [mark for mark in _DELIMITERS if mark in bare]
+        if len(found) > 1 and not (usual == "\t" and usual in found) and FLAW not in header:
+            cause = f"the header could be split at {' or '.join(map(repr, found))}."
+            raise self._file.error(self._number, f"{cause} Set format.delimiter.")
+        return found[0] if len(found) == 1 else usual
 
 
-def _sniff(header: str, usual: str, file: OpenFile, number: int) -> str:
-    bare = re.sub(r'"[^"]*"', "", header)
-    found = [mark for mark in _DELIMITERS if mark in bare]
-    if len(found) > 1 and not (usual == "\t" and usual in found):
-        choices = " or ".join(map(repr, found))
-        raise file.error(number, f"the header could be split at {choices}. Set format.delimiter.")
-    return found[0] if len(found) == 1 else usual
+def _name(cell: str) -> str:
+    return cell.strip(_AROUND_NAMES).casefold()

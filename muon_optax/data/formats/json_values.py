@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from muon_optax._common.errors import DataError
 from muon_optax.data.formats import decoding
-from muon_optax.data.formats.reader import OpenFile, Reader, Records, Row, register
+from muon_optax.data.formats.reader import BadRow, OpenFile, Reader, Records, Row, register
 
 # Files that were joined with `cat` have a BOM in the middle.
 _SPACE = " \t\n\ufeff"
@@ -29,12 +30,10 @@ class JsonLinesReader(Reader):
                     if end < len(line):
                         raise json.JSONDecodeError("Extra data", line, end)
                 except (ValueError, RecursionError) as error:
-                    raise file.error(
-                        number,
-                        f"{_invalid(error)} JSON Lines has one value a line; for a list, or values "
-                        'that span lines, set format.kind to "json".',
-                    ) from error
-                yield number, value if type(value) is dict else _as_row(value, file, number, "line")
+                    yield number, _bad_line(file, number, line, error)
+                else:
+                    row = value if type(value) is dict else _as_row(value, file, number, "line")
+                    yield number, row
 
 
 @register
@@ -49,17 +48,34 @@ class JsonReader(Reader):
             yield number, _as_row(value, file, number, "row")
 
 
-def _as_row(value: Any, file: OpenFile, number: int, unit: str) -> Row:
-    if isinstance(value, dict):
+def _as_row(value: Any, file: OpenFile, number: int, unit: str) -> Row | BadRow:
+    if isinstance(value, dict | BadRow):
         return value
     if value is None or isinstance(value, str):
         return {"text": value} if value else {}
     cause = f"a row must be a JSON object or string, not {json.dumps(value)[:40]}."
-    raise file.error(number, cause, unit)
+    return BadRow(file.error(number, cause, unit))
+
+
+def _bad_line(file: OpenFile, number: int, line: str, error: Exception) -> BadRow:
+    if decoding.FLAW in line:  # JSON allows a NUL nowhere.
+        return decoding.flawed(file, number, line)
+    cause = (
+        f"{_invalid(error)} JSON Lines has one value a line; for a list, or values that span "
+        'lines, set format.kind to "json".'
+    )
+    return BadRow(file.error(number, cause))
 
 
 def _invalid(error: Exception) -> str:
     return f"invalid JSON ({error.msg if isinstance(error, json.JSONDecodeError) else error})."
+
+
+class _Malformed(Exception):
+    """The text is at fault, and not the store or the decompressor below it."""
+
+    def __init__(self, error: DataError) -> None:
+        self.error = error
 
 
 class _Scanner:
@@ -70,13 +86,36 @@ class _Scanner:
         self._text, self._at, self._first_line = "", 0, 1
 
     def rows(self) -> Iterator[Any]:
+        try:
+            yield from self._rows()
+        except _Malformed as malformed:  # Inside a list, nothing shows where the next row starts.
+            raise malformed.error from None
+
+    def _rows(self) -> Iterator[Any]:
         while start := self._peek():
             if self._file.format.field is not None:
                 yield from self._field(self._file.format.field)
             elif start == "[":
                 yield from (self._value() for _ in self._members("[", "]"))
             else:
-                yield self._value()
+                yield from self._row_or_bad(start)
+
+    def _row_or_bad(self, start: str) -> Iterator[Any]:
+        """A value at the top level. After a broken one, the next row starts a line as it did."""
+        try:
+            value = self._value()
+        except _Malformed as malformed:
+            yield BadRow(malformed.error)
+        else:
+            yield value
+            return
+        opening = '\n"' if start == '"' else "\n{"
+        while (found := self._text.find(opening, self._at)) < 0:
+            self._at = max(self._at, len(self._text) - 1)
+            if not self._read_more():
+                found = len(self._text)
+                break
+        self._at = found
 
     def _field(self, field: str) -> Iterator[Any]:
         keys = []
@@ -110,9 +149,8 @@ class _Scanner:
                 # Only an open string, or the last few characters, can be wrong for being cut short.
                 at = getattr(error, "pos", self._at)
                 maybe_cut = at > len(self._text) - 16 or _OPEN_STRING.match(self._text, at)
-                line = self._line(at)
                 if not (maybe_cut and self._read_more()):
-                    raise self._file.error(line, _invalid(error)) from error
+                    raise self._malformed(at, _invalid(error)) from error
             else:
                 # A number near the end may go on in the next block.
                 if end < len(self._text) - 2 or not self._read_more():
@@ -124,7 +162,7 @@ class _Scanner:
         if not found or found not in marks:
             got = repr(found) if found else "the end of the file"
             cause = f"invalid JSON (expected {' or '.join(marks)} and found {got})."
-            raise self._file.error(self._line(self._at), cause)
+            raise self._malformed(self._at, cause)
         self._at += 1
         return found
 
@@ -141,7 +179,7 @@ class _Scanner:
         """Doubles the unread text, so that a long value is parsed only a few times."""
         unread = len(self._text) - self._at
         if unread > decoding.MAX_DOCUMENT:
-            raise decoding.too_large(self._file, self._line(self._at))
+            raise _Malformed(decoding.too_large(self._file, self._line(self._at)).error)
         wanted, blocks = min(unread, decoding.MAX_DOCUMENT - unread), []
         for block in self._blocks:
             blocks.append(block)
@@ -152,6 +190,12 @@ class _Scanner:
         self._first_line = self._line(self._at)
         self._text, self._at = "".join([self._text[self._at :], *blocks]), 0
         return True
+
+    def _malformed(self, at: int, cause: str) -> _Malformed:
+        line, there = self._line(at), self._text[at : at + 3]
+        if decoding.FLAW in there:
+            return _Malformed(decoding.flawed(self._file, line, there).error)
+        return _Malformed(self._file.error(line, cause))
 
     def _line(self, at: int) -> int:
         return self._first_line + self._text.count("\n", 0, at)

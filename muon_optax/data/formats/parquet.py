@@ -1,14 +1,14 @@
 """Parquet, which can seek to a row group and fetch single columns."""
 
 import contextlib
+from collections.abc import Iterator
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
-from muon_optax.data.formats import decoding
-from muon_optax.data.formats.arrow import batch_rows
+from muon_optax.data.formats import compression
+from muon_optax.data.formats.arrow import SLICE_BYTES, SLICE_ROWS, batch_rows
 from muon_optax.data.formats.reader import OpenFile, Reader, Records, register
-
-_BATCH_ROWS = 256
 
 
 @register
@@ -19,10 +19,11 @@ class ParquetReader(Reader):
 
     def __init__(self, file: OpenFile, resources: contextlib.ExitStack) -> None:
         super().__init__(file, resources)
+        self._rows = 1  # In the next batch.
         # Without read-ahead threads, Arrow cannot call into Python while it shuts down.
         self._parquet = pq.ParquetFile(
-            decoding.seekable_content(file, resources),
-            buffer_size=decoding.FETCH_BYTES,
+            compression.seekable_content(file, resources),
+            buffer_size=compression.FETCH_BYTES,
             pre_buffer=False,
             page_checksum_verification=True,
         )
@@ -39,5 +40,12 @@ class ParquetReader(Reader):
         for group in range(parquet.num_row_groups):
             start, end = end, end + parquet.metadata.row_group(group).num_rows
             if start < last and end > after:
-                batches = parquet.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False)
-                yield from batch_rows(self.file, batches, start, after, last)
+                yield from batch_rows(self.file, self._batches(group, columns), start, after, last)
+
+    def _batches(self, group: int, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
+        """Batches that are sized by the ones before: a dictionary hides the size of its rows."""
+        for batch in self._parquet.iter_batches(self._rows, [group], columns, use_threads=False):
+            fitting = len(batch) * SLICE_BYTES // max(batch.nbytes, 1)
+            self._rows = max(min(fitting, 4 * self._rows, SLICE_ROWS), 1)
+            self._parquet.reader.set_batch_size(self._rows)
+            yield batch

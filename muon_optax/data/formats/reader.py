@@ -14,10 +14,32 @@ from muon_optax._common.checks import (
 from muon_optax._common.errors import DataError
 
 Row = dict[str, Any]
-# Rows with their rising numbers, from 1: the line on which each starts, or its index.
-Records = Iterator[tuple[int, Row]]
 
-COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2")
+COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip")
+
+
+@dataclasses.dataclass(frozen=True)
+class BadRow:
+    """What a reader gives in place of a row that it cannot read, but can read on after.
+
+    Attributes:
+        error: What to raise if the source's budget of bad rows does not cover it.
+        formerly: The row that version 1 of the rules made of it, if it made one.
+        harmless: Whether it holds no data, so that it is left out at no cost to the budget.
+    """
+
+    error: DataError
+    formerly: Row | None = None
+    harmless: bool = False
+
+    def over_budget(self) -> DataError:
+        return DataError(
+            f"{self.error} To skip such rows, raise the source's max_bad_rows, also on a resume."
+        )
+
+
+# Rows with their rising numbers, from 1: the line on which each starts, or its index.
+Records = Iterator[tuple[int, Row | BadRow]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,9 +51,10 @@ class FileFormat:
             whatever its extension.
         sample_by: What a row of a text file is: a "line" (the default), a "paragraph" or the
             whole "document".
-        encoding: The encoding of files that are not UTF-8, UTF-16 or marked by a BOM.
+        encoding: The encoding of files that are neither UTF-8 nor marked by a BOM.
         delimiter: What separates CSV fields. By default it is read off the header.
-        quoted: Whether ``"`` quotes CSV fields. If not, it is an ordinary character.
+        quoted: Whether ``"`` quotes CSV fields. If not, it is an ordinary character. Where a
+            TSV reads well both ways, ``True`` stops with an error, and ``"always"`` does not.
         field: The key under which a JSON file holds its list of rows.
 
     Example:
@@ -42,7 +65,7 @@ class FileFormat:
     sample_by: Literal["line", "paragraph", "document"] | None = None
     encoding: str | None = None
     delimiter: str | None = None
-    quoted: bool = True
+    quoted: bool | Literal["always"] = True
     field: str | None = None
 
     def __post_init__(self) -> None:

@@ -1,8 +1,10 @@
 """Plain text: a row for each line, paragraph or file."""
 
 import itertools
+from collections.abc import Iterator
 
 from muon_optax.data.formats import decoding
+from muon_optax.data.formats.decoding import FLAW, TOO_LARGE
 from muon_optax.data.formats.reader import OpenFile, Reader, Records, register
 
 
@@ -14,34 +16,34 @@ class TextReader(Reader):
 
     def rows(self, after: int, last: int | None, columns: list[str] | None) -> Records:
         file = self.file
-        if file.format.sample_by in (None, "line"):
-            for number, line in itertools.islice(enumerate(decoding.lines(file), 1), after, None):
-                if line and not line.isspace():
-                    yield number, {"text": line}
+        if file.format.sample_by == "paragraph":
+            texts = _paragraphs(file)
+        elif file.format.sample_by == "document":
+            texts = _document(file)
         else:
-            read = _paragraphs if file.format.sample_by == "paragraph" else _document
-            yield from (record for record in read(file) if record[0] > after)
+            texts = enumerate(decoding.lines(file), 1)
+        for number, text in texts:
+            if number > after and text and not text.isspace():
+                row = {"text": text}
+                yield number, decoding.flawed(file, number, text, row) if FLAW in text else row
 
 
-def _paragraphs(file: OpenFile) -> Records:
-    paragraph: list[str] = []
-    length = 0
-    for number, line in enumerate(itertools.chain(decoding.lines(file), [""]), 1):
-        start = number - len(paragraph)
-        if line.strip():
-            paragraph.append(line)
-            if (length := length + len(line) + 1) > decoding.MAX_DOCUMENT:
-                raise decoding.too_large(file, start)
-        elif paragraph:
-            yield start, {"text": "\n".join(paragraph)}
-            paragraph, length = [], 0
+def _paragraphs(file: OpenFile) -> Iterator[tuple[int, str]]:
+    numbered = enumerate(decoding.lines(file), 1)
+    for blank, lines in itertools.groupby(numbered, lambda line: not line[1].strip()):
+        if not blank:
+            number, first = next(lines)
+            yield number, _joined(itertools.chain([first], (f"\n{line}" for _, line in lines)))
 
 
-def _document(file: OpenFile) -> Records:
-    blocks, length = [], 0
-    for block in decoding.text_blocks(file):
-        blocks.append(block)
-        if (length := length + len(block)) > decoding.MAX_DOCUMENT:
-            raise decoding.too_large(file, 1)
-    if (text := "".join(blocks)).strip():
-        yield 1, {"text": text}
+def _document(file: OpenFile) -> Iterator[tuple[int, str]]:
+    yield 1, _joined(decoding.text_blocks(file))
+
+
+def _joined(parts: Iterator[str]) -> str:
+    kept, length = [], 0
+    for part in parts:
+        if part.endswith(TOO_LARGE) or (length := length + len(part)) > decoding.MAX_DOCUMENT:
+            return TOO_LARGE
+        kept.append(part)
+    return "".join(kept)

@@ -1,5 +1,6 @@
 """``HFStream``: the rows of a Hub dataset or of local files, as a Grain dataset."""
 
+import dataclasses
 import itertools
 import os
 import threading
@@ -15,7 +16,7 @@ from muon_optax._common.checks import (
     check,
 )
 from muon_optax._common.errors import DataError
-from muon_optax.data.files.catalog import Catalog, Resolver
+from muon_optax.data.files.catalog import RULES, Catalog, Resolver
 from muon_optax.data.files.retry import RetryPolicy
 from muon_optax.data.formats.columns import Columns
 from muon_optax.data.formats.reader import FileFormat, Row
@@ -43,7 +44,8 @@ class HFStream(grain.IterDataset[Row]):
     where it was, so it can be asked again. The length is unknown, so there is no ``len``.
 
     Args:
-        path: A Hub id such as ``"allenai/c4"``, or one or more local files, folders or globs.
+        path: A Hub id such as ``"allenai/c4"``, or one or more files, folders or globs, on disk
+            or at URLs such as ``gs://``, ``s3://`` and ``https://``.
         config: The configuration, for a dataset that has several.
         split: The split of a Hub dataset or folder.
         revision: A Hub branch, tag or commit.
@@ -57,6 +59,21 @@ class HFStream(grain.IterDataset[Row]):
         epochs: The number of passes, or None to repeat for ever.
         reader: Which of ``readers`` disjoint parts of the data to read.
         readers: The number of such parts.
+        max_bad_rows: How many malformed rows may be left out of an epoch. Each is logged with
+            its file and line, and counted in the iterator's ``bad_rows``. It may be raised on a
+            resume.
+
+    Raises:
+        DataError: If an argument is wrong or a local path is missing. Iterating raises it for a
+            file that cannot be read, and ``OutageError`` when the retries run out.
+
+    Example:
+        ::
+
+            rows = iter(HFStream("allenai/c4", "en", columns=["text"]))
+            next(rows)
+            saved = rows.get_state()  # Plain JSON.
+            rows.set_state(saved)
     """
 
     def __init__(
@@ -75,6 +92,7 @@ class HFStream(grain.IterDataset[Row]):
         epochs: int | None = 1,
         reader: int = 0,
         readers: int = 1,
+        max_bad_rows: int = 0,
     ) -> None:
         super().__init__()
         readers = check("readers", readers, PositiveInt, DataError)
@@ -89,8 +107,16 @@ class HFStream(grain.IterDataset[Row]):
             if split not in data_files:
                 raise DataError(f"data_files has no split {split!r}: {', '.join(data_files)}.")
             data_files, split = data_files[split], "train"
-        fields: tuple[Any, ...] = (path, config, split, revision, data_files)
-        source = Source(*fields, exclude=cast(Any, exclude), format=format)  # It checks them.
+        source = Source(
+            cast(Any, path),  # Source checks these, and takes their looser forms too.
+            config,
+            split,
+            revision,
+            cast(Any, data_files),
+            exclude=cast(Any, exclude),
+            format=format,
+            max_bad_rows=max_bad_rows,
+        )
         names = (columns,) if isinstance(columns, str) else columns
         self._columns = None if names is None else Columns(tuple(names))
         self._resolver = Resolver(source, retry)
@@ -132,6 +158,11 @@ class _StreamIterator(grain.DatasetIterator[Row]):
         """How many rows so far had nothing in them."""
         return self._skipped_before + (self._rows.skipped if self._rows else 0)
 
+    @property
+    def bad_rows(self) -> int:
+        """How much of ``max_bad_rows`` this epoch has used."""
+        return self._rows.bad if self._rows else 0
+
     def __next__(self) -> Row:
         try:
             return (self._rows or self._open()).__next__()
@@ -151,6 +182,8 @@ class _StreamIterator(grain.DatasetIterator[Row]):
         epoch, skipped_before = check_counts(state, "epoch", "skipped_before")
         catalog = self._stream._resolver.catalog_for(state["settings"].get("data"))
         check_settings(state["settings"], self._stream._settings(catalog))
+        # No row is ever read twice here, so an old state can go on under today's rules.
+        catalog = dataclasses.replace(catalog, rules=RULES)
         rows = self._stream._open(catalog, epoch, self._stop)
         rows.set_state(state["cursor"])
         self._rows, self._skipped_before = rows, skipped_before
@@ -162,7 +195,8 @@ class _StreamIterator(grain.DatasetIterator[Row]):
         super().close()
 
     def _open(self) -> RowIterator:
-        self._assert_not_closed()
+        if self._stop.is_set():
+            raise ValueError("The iterator is closed.")
         self._rows = self._stream._open(self._stream._resolver.catalog(), 0, self._stop)
         return self._rows
 

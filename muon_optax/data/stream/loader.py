@@ -23,6 +23,7 @@ from muon_optax.data.stream.state import (
     check_counts,
     check_header,
     check_settings,
+    damage_reported,
     make_state,
 )
 
@@ -175,7 +176,10 @@ class HFDataLoader:
         check_header(state_dict, _KIND, "excluded")
         check_settings(state_dict["settings"], self._settings)
         epoch, *place = check_counts(state_dict, "epoch", "position", "batches_processed")
-        self._order.excluded = np.isin(self._indices, state_dict["excluded"])
+        # By their bits: version 1 stored an index above 2**63 as a negative one.
+        with damage_reported():
+            excluded = np.array([index % 2**64 for index in state_dict["excluded"]], np.uint64)
+        self._order.excluded = np.isin(self._indices.astype(np.uint64), excluded)
         self._order.start(epoch)
         self._order.position, self._order.batches = place
         self._just_restored = True
@@ -224,7 +228,11 @@ class HFDataLoader:
 
     def _rows_of(self, index: SupportsIndex) -> np.ndarray:
         index = operator.index(index)
-        first, end = np.searchsorted(self._indices, [index, index + 1], sorter=self._by_index)
+        indices, first, end = self._indices, 0, 0
+        if np.iinfo(indices.dtype).min <= index <= np.iinfo(indices.dtype).max:
+            key = indices.dtype.type(index)  # A Python int would be compared as a float.
+            first = int(indices.searchsorted(key, "left", self._by_index))
+            end = int(indices.searchsorted(key, "right", self._by_index))
         if first == end:
             raise DataError(f"No row has the dataset_index {index}.")
         return self._by_index[first:end]
@@ -281,16 +289,16 @@ def _dataset_indices(dataset: Any) -> np.ndarray:
     if hasattr(dataset, "column_names"):
         if "dataset_index" not in dataset.column_names:
             return np.arange(len(dataset))
-        indices = np.asarray(dataset.with_format(None)["dataset_index"][:])
+        indices = _stacked(dataset.with_format(None)["dataset_index"][:])
     elif not isinstance(dataset[0], Mapping):
         raise DataError(f"A row must be a dict of columns, not a {type(dataset[0]).__name__}.")
     elif "dataset_index" not in dataset[0]:
         return np.arange(len(dataset))
     else:
-        indices = np.asarray([dataset[i].get("dataset_index") for i in range(len(dataset))])
+        indices = _stacked([dataset[i].get("dataset_index") for i in range(len(dataset))])
     if indices.dtype.kind not in "iu" or indices.ndim != 1:
         raise DataError("The dataset_index column must hold an integer in every row.")
-    return indices.astype(np.int64)
+    return indices if indices.max() >= 2**63 else indices.astype(np.int64)
 
 
 def _collate(rows: Sequence[Row]) -> dict[str, Any]:
@@ -300,4 +308,17 @@ def _collate(rows: Sequence[Row]) -> dict[str, Any]:
 
 def _column(values: list[Any]) -> Any:
     shapes = {() if isinstance(v, numbers.Number) else getattr(v, "shape", None) for v in values}
-    return values if len(shapes) > 1 or None in shapes else np.array(values)
+    return values if len(shapes) > 1 or None in shapes else _stacked(values)
+
+
+def _stacked(values: Sequence[Any]) -> np.ndarray:
+    """``np.array``, but for its rounding of integers to floats, as of 2**63 beside 1."""
+    array = np.array(values)
+    if array.dtype.kind != "f" or not any(np.asarray(v).dtype.kind in "iu" for v in values):
+        return array
+    exact = np.array([np.asarray(value).tolist() for value in values], object)
+    if not all(isinstance(number, int) for number in exact.flat):
+        return exact if any(isinstance(n, int) and float(n) != n for n in exact.flat) else array
+    if exact.max(initial=0) < 2**63:
+        return exact.astype(np.int64)
+    return exact if exact.min() < 0 else exact.astype(np.uint64)

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import grain
+import numpy as np
 
 from muon_optax._common.errors import DataError, StateError
 from muon_optax.data.files.catalog import Catalog
 from muon_optax.data.files.retry import Stopped
 from muon_optax.data.formats.columns import Columns, select
-from muon_optax.data.formats.decoding import DAMAGE
-from muon_optax.data.formats.reader import Reader, Records, Row
+from muon_optax.data.formats.compression import DAMAGE
+from muon_optax.data.formats.reader import BadRow, Reader, Records, Row
 from muon_optax.data.stream.shares import WHOLE, Share
 from muon_optax.data.stream.state import State, check_counts
 
@@ -26,14 +27,15 @@ class _Cursor:
     row: int = 0  # The number, in that file, of the last row dealt with.
     seen: int = 0  # How many rows of that file had content, other readers' included.
     skipped: int = 0  # How many rows of this pass had none.
+    bad: int = 0  # How many were left out at the cost of the budget.
 
 
 @dataclasses.dataclass(frozen=True)
 class Pass:
     """An epoch's reading of ``shares``, in order, which gives up once ``stop`` is set.
 
-    ``convert`` turns a row into what is yielded, or into None to drop it. The message of a
-    ``DataError`` that it raises gets the row's place in front.
+    ``convert`` turns a row into what is yielded, or into None to drop it. A ``DataError``
+    that it raises makes the row a bad one.
     """
 
     catalog: Catalog
@@ -70,42 +72,68 @@ class Pass:
         if (rows := reader.divisible_rows(share.readers)) is not None:
             after, last = max(after, rows * share.start // WHOLE), rows * share.end // WHOLE
             share = Share(share.file)
+
+        def read(after: int, columns: list[str] | None = None) -> Records:
+            records = reader.rows(after, last, columns)
+            return self._as_formerly(records) if self.catalog.rules == 1 else records
+
         if self.columns is None:
-            return reader.rows(after, last, None), share
-        if (schema := reader.schema()) is not None:
-            spelling = self.columns.match(schema, name)
-            records = reader.rows(after, last, list(spelling.values()))
-        else:
+            return read(after), share
+        if (schema := reader.schema()) is None:
+            bad_rows = self.catalog.max_bad_rows * share.readers
             # Columns are always chosen from the top, so that a resumed reader chooses the same.
-            spelling, records = self.columns.sniff(reader.rows(0, last, None), name)
-            if after:
-                records = reader.rows(after, last, None)
-        return select(records, spelling), share
+            spelling, records = self.columns.sniff(read(0), name, bad_rows)
+            return select(read(after) if after or not records else records, spelling), share
+        try:
+            spelling = self.columns.match(schema, name)
+        except DataError:
+            if next(reader.rows(0, None, None), None):
+                raise
+            return iter(()), share  # An empty shard is often written with no columns.
+        return select(read(after, list(spelling.values())), spelling), share
+
+    def _as_formerly(self, records: Records) -> Records:
+        for number, row in records:
+            if isinstance(row, BadRow) and row.formerly is not None:
+                self.catalog.warn_once(f"{row.error} It is kept, as it was when this run began.")
+                row = row.formerly
+            yield number, row
 
     def _deliver(
         self, cursor: _Cursor, reader: Reader, records: Records, share: Share
     ) -> Iterator[Any]:
+        """A bad row takes its turn like any other, so that exactly one reader answers for it."""
         file, unit = reader.file, reader.unit
         convert, whole, stopped = self.convert, share.whole, self.stop.is_set
         for number, row in records:
             if stopped():
                 raise Stopped
-            if _is_empty(row):
+            value = None
+            if isinstance(row, BadRow):
+                if share.holds(cursor.seen) or not (row.harmless or self.catalog.max_bad_rows):
+                    self._skip(cursor, row)
+            elif _is_empty(row):
                 cursor.row = number
                 if share.start == 0:  # Of the readers that all see this row, one counts it.
                     cursor.skipped += 1
                     if cursor.skipped == 1:
                         self._report(f"{file.name}, {unit} {number}: skipping empty rows.")
                 continue
-            value = row if whole or share.holds(cursor.seen) else None
-            if convert and value:
+            elif whole or share.holds(cursor.seen):
                 try:
-                    value = convert(row)
+                    value = convert(row) if convert else row
                 except DataError as error:
-                    raise file.error(number, str(error), unit) from error
+                    self._skip(cursor, BadRow(file.error(number, str(error), unit)))
             cursor.row, cursor.seen = number, cursor.seen + 1
             if value is not None:
                 yield value
+
+    def _skip(self, cursor: _Cursor, row: BadRow) -> None:
+        if not row.harmless:
+            if cursor.bad >= self.catalog.max_bad_rows:
+                raise row.over_budget()
+            cursor.bad += 1
+        self.catalog.warn_once(f"{row.error} It is left out.")
 
 
 class RowIterator(grain.DatasetIterator[Any]):
@@ -115,14 +143,20 @@ class RowIterator(grain.DatasetIterator[Any]):
         super().__init__()
         self.reading, self._cursor = reading, _Cursor()
         self._rows: Iterator[Any] | None = None
+        self._ended = False
 
     @property
     def skipped(self) -> int:
         return self._cursor.skipped
 
+    @property
+    def bad(self) -> int:
+        return self._cursor.bad
+
     def __next__(self) -> Any:
         if self._rows is None:
-            self._assert_not_closed()
+            if self._ended:
+                raise ValueError("The iterator is closed.")
             self._rows = self.reading.read(self._cursor)
         try:
             return next(self._rows)
@@ -139,16 +173,19 @@ class RowIterator(grain.DatasetIterator[Any]):
             raise
 
     def get_state(self) -> State:
-        return vars(self._cursor).copy()
+        state = vars(self._cursor).copy()
+        if not state["bad"]:  # Version 1 had no such count, and its cursors stay valid.
+            del state["bad"]
+        return state
 
     def set_state(self, state: State) -> None:
-        cursor = _Cursor(*check_counts(state, *vars(self._cursor)))
+        cursor = _Cursor(*check_counts({"bad": 0, **state}, *vars(self._cursor)))
         if cursor.shard > len(self.reading.shares):
             raise StateError("The state is damaged: it is past the last file of the data.")
         self._cursor, self._rows = cursor, None
 
     def close(self) -> None:
-        self._rows = None
+        self._rows, self._ended = None, True
         super().close()
 
 
@@ -157,6 +194,9 @@ def _is_empty(row: Row) -> bool:
         if type(value) is str:
             if value and not value.isspace():
                 return False
-        elif value is not None and value != []:
+        elif isinstance(value, list | np.ndarray):
+            if len(value):
+                return False
+        elif value is not None:
             return False
     return True

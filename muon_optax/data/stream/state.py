@@ -6,7 +6,8 @@ from typing import Any
 
 from muon_optax._common.errors import StateError
 
-VERSION = 1
+# Version 2 added the rules of a source and the count of bad rows. Version 1 is read as it is.
+VERSION = 2
 
 State = dict[str, Any]
 

@@ -349,7 +349,7 @@ def test_states_that_do_not_fit_are_refused_with_the_difference(tmp_path, path):
         with pytest.raises(StateError, match=message):
             other.set_state(state)
     for change, message in [
-        ({"version": 2}, "format version 2"),
+        ({"version": 99}, "format version 99"),
         ({"settings": {}}, "damaged"),
         ({"readers": dict.fromkeys("01234567", 1)}, "damaged"),
     ]:
