@@ -5,6 +5,7 @@ from muon_optax.distributed.tree_ops import Norms, tree_l2norm, tree_scale
 from muon_optax.layout.describe import describe
 from muon_optax.layout.heads import Heads
 from muon_optax.layout.nnx import layout_of
+from muon_optax.layout.preset import Preset
 from muon_optax.layout.routes import decay_mask
 from muon_optax.layout.rules import AUX, Matrix, Split
 from muon_optax.linalg.newton_schulz import NewtonSchulz
@@ -23,6 +24,7 @@ __all__ = [
     "Matrix",
     "NewtonSchulz",
     "Norms",
+    "Preset",
     "Split",
     "clip_by_global_norm",
     "decay_mask",

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -51,13 +51,13 @@ class Leaves:
             ) from None
 
 
-def flatten(tree: PyTree) -> Leaves:
+def flatten(tree: PyTree, is_leaf: Callable[[Any], bool] = lambda node: False) -> Leaves:
     """Flattens `tree`. A path is the keys joined by "/", without the `value` of Flax's boxes."""
     visited: dict[KeyPath, Any] = {}
 
     def record(keys: KeyPath, node: Any) -> bool:
         visited[keys] = node
-        return False
+        return is_leaf(node)
 
     pairs, treedef = jax.tree.flatten_with_path(tree, record, is_leaf_takes_path=True)
     children = collections.Counter(keys[:-1] for keys in visited if keys)

@@ -1,142 +1,183 @@
-"""Works out a leaf's input and output axes from its name and its siblings' shapes."""
+"""Works out a leaf's input and output axes from its name and from its neighbours' shapes.
+
+Shapes are better evidence than names. A bias is as long as the outputs; attention and an MLP
+take the model's width in and give it back; and layers of one block are stored the same way
+round. Only when none of that tells is a `weight` taken for `[out, in]`, and all else for
+`[in, out]`.
+"""
 
 import collections
+import itertools
 import math
 
-from muon_optax._common.paths import last, parent, parts, sibling
+from muon_optax._common.paths import last, parent, sibling
 from muon_optax.layout import names
-from muon_optax.layout.rules import Matrix
+from muon_optax.layout.names import Part
+from muon_optax.layout.outline import Outline, module_of, modules_around
+from muon_optax.layout.rules import Matrix, Shape, trailing
 
-Shape = tuple[int, ...]
 _QUERY = ("query", "q", "q_proj", "wq")
 _KEY_VALUE = ("key", "k", "k_proj", "wk", "value", "v", "v_proj", "wv")
 _OUT = ("out", "o", "o_proj", "out_proj", "wo")
 
 
-def trailing(inputs: int, outputs: int, outputs_first: bool = False) -> Matrix:
-    """The matrix whose last axes are so many input axes and so many output axes."""
-    axes = range(-inputs - outputs, 0)
-    if outputs_first:
-        return Matrix(axes[outputs:], axes[:outputs])
-    return Matrix(axes[:inputs], axes[inputs:])
+def infer(outline: Outline) -> dict[str, Matrix | None]:
+    """The one reading of each leaf that is no vector, or None where that is not settled."""
+    paired = {}
+    for module in outline.modules:
+        paired |= _feed_forward(outline, module)
+    convolves = any(map(names.is_convolution, outline.shapes))
+    found = {}
+    for name, outputs_first in _orientations(outline, paired).items():
+        matrix = _by_own_shape(outline, name, outputs_first)
+        matrix = matrix or _convolution(outline, name, outputs_first, convolves)
+        if matrix is None and name in paired:
+            matrix = trailing(1, 1, outputs_first)
+        found[name] = matrix or _by_width(outline, name)
+    return found
 
 
-def bias_of(path: str, shapes: dict[str, Shape]) -> str | None:
-    """The path of the bias that goes with a kernel."""
-    for name in names.bias_names(path):
-        bias = sibling(path, name)
-        # A `b` with as many axes as its `w` is a matrix, as in LoRA.
-        if bias != path and bias in shapes and _rank(shapes[bias]) < len(shapes[path]):
-            return bias
-    return None
+def _orientations(outline: Outline, paired: dict[str, bool | None]) -> dict[str, bool]:
+    """Whether each leaf has its outputs first."""
+    shown = {name: first for name, first in paired.items() if first is not None}
+    for name, bias in outline.biases.items():
+        shape = outline.shapes[name]
+        first, final = shape[:-1], shape[:-2] + shape[-1:]
+        if first != final and outline.shapes[bias] in (first, final):
+            shown[name] = outline.shapes[bias] == first
+    votes = collections.defaultdict(set)
+    for name, outputs_first in shown.items():
+        if len(outline.layer_shape(name)) == 2:
+            for module in modules_around(name):
+                votes[module, last(name)].add(outputs_first)
+
+    def likely(name: str) -> bool:
+        if len(outline.layer_shape(name)) == 2 and names.is_in_block(name):
+            for module in itertools.islice(modules_around(names.layer_of(name)), 2):
+                if len(around := votes.get((module, last(name)), ())) == 1:
+                    return True in around
+        return names.suggests_outputs_first(name)
+
+    matrices = (name for name in outline.shapes if name not in outline.vectors)
+    return {name: shown[name] if name in shown else likely(name) for name in matrices}
 
 
-def _rank(shape: Shape) -> int:
-    return sum(size != 1 for size in shape)
+def _feed_forward(outline: Outline, module: str) -> dict[str, bool | None]:
+    """The matrices of an MLP, or of a stack of experts, and whether their outputs come first.
 
-
-def stores_outputs_first(path: str, shapes: dict[str, Shape]) -> bool:
-    """Whether a kernel is `[..., out, in]`: by its bias if that tells, and else by its name."""
-    shape, bias = shapes[path], bias_of(path, shapes)
-    first, final = shape[:-1], shape[:-2] + shape[-1:]
-    if bias and first != final and shapes[bias] in (first, final):
-        return shapes[bias] == first
-    return names.suggests_outputs_first(path)
-
-
-def stack_depths(shapes: dict[str, Shape], declared: dict[str, int]) -> dict[str, int]:
-    """How many leading axes of each leaf are known to count layers or experts.
-
-    A module is a stack if all its leaves share a leading axis, and its name says so, or its
-    biases and norm scales have that axis too, or all its larger leaves are `declared` to have so
-    many stack axes.
+    They are known by mirroring each other under the same leading axes. The hidden size is the
+    one that a fused gate doubles, or else the one that is not the model's width.
     """
-    depths = {}
-
-    def visit(name: str, members: dict[str, list[str]], depth: int) -> None:
-        children: dict[str, dict[str, list[str]]] = collections.defaultdict(dict)
-        for path, keys in members.items():
-            if keys:
-                children[keys[0]][path] = keys[1:]
-        named = names.is_stack(name) and not any(key.isdigit() for key in children)
-        while True:
-            rest = {path: shapes[path][depth:] for path in members}
-            told = all(declared.get(p, 0) > depth for p, shape in rest.items() if len(shape) > 2)
-            if not _is_stacked(rest, named or told):
-                break
-            depth, named = depth + 1, False
-        depths.update(dict.fromkeys(members, depth))
-        for key, below in children.items():
-            visit(key, below, depth)
-
-    visit("", {path: parts(path) for path in shapes}, 0)
-    return depths
+    downs = outline.playing(module, Part.DOWN)
+    if len(downs) != 1 or names.is_convolution(downs[0]):
+        return {}
+    *stack, rows, columns = outline.shapes[downs[0]]
+    ups = [up for up in outline.playing(module, Part.UP) if list(outline.shapes[up][:-2]) == stack]
+    shapes, members = {outline.shapes[up][-2:] for up in ups}, [*ups, *downs]
+    if shapes in ({(columns, 2 * rows)}, {(2 * columns, rows)}):
+        return dict.fromkeys(members, shapes == {(2 * columns, rows)})
+    if shapes != {(columns, rows)}:
+        return {}
+    widths = outline.widths(module) & {rows, columns}
+    # An adapter's `down` narrows and its `up` widens, the other way round from an MLP's.
+    is_mlp = widths == {min(rows, columns)} or len(ups) > 1 or "experts" in names.words(module)
+    settled = is_mlp and len(widths) == 1 and rows != columns
+    return dict.fromkeys(members, rows in widths if settled else None)
 
 
-def _is_stacked(shapes: dict[str, Shape], told: bool) -> bool:
-    if len({shape[:1] for shape in shapes.values()}) != 1 or max(map(len, shapes.values())) < 3:
-        return False
-    vectors = [shape for path, shape in shapes.items() if names.is_vector(path)]
-    kernels = [s for p, s in shapes.items() if names.is_kernel(p) and not names.is_vector(p)]
-    if any(len(s) < 2 for s in shapes.values()) or any(len(s) < 3 for s in kernels):
-        return False
-    # One module's own bias proves nothing: [4, 8] fits [4, 4, 8] stacked or as a DenseGeneral.
-    return told or (bool(vectors) and len(set(map(parent, shapes))) > 1)
-
-
-def infer(path: str, shapes: dict[str, Shape], depth: int) -> Matrix | None:
-    """The one reading of a leaf with `depth` stack axes, or None if that is not settled."""
-    shape = shapes[path]
-    outputs_first = stores_outputs_first(path, shapes)
-    if math.prod(shape[:-2]) == 1 and (len(shape) == 2 or not names.is_kernel(path)):
-        return trailing(1, 1, outputs_first)
-    if not outputs_first and (attention := _attention(path, shapes)):
+def _by_own_shape(outline: Outline, name: str, outputs_first: bool) -> Matrix | None:
+    shape = outline.shapes[name]
+    if math.prod(shape[:-2]) == 1 and (len(shape) == 2 or not names.is_kernel(name)):
+        return (
+            None if len(shape) > 3 and names.is_convolution(name) else trailing(1, 1, outputs_first)
+        )
+    if not outputs_first and (attention := _flax_attention(name, outline.shapes)):
         return attention
-    rank = len(shape) - depth
-    if rank == 2:
+    if len(outline.layer_shape(name)) == 2:
         return trailing(1, 1, outputs_first)
-    readings = _fitting_bias(path, shapes, depth, outputs_first)
-    if len(readings) == 1:
-        return trailing(*readings[0], outputs_first)
-    # Without a name, only a small, odd, square window is taken for a convolution's.
-    window = shape[2:] if outputs_first else shape[:2]
-    plain_window = len(shape) == 4 and depth == 0 and window in ((1, 1), (3, 3), (5, 5), (7, 7))
-    if names.is_convolution(path) or (plain_window and names.is_kernel(path)):
-        return trailing(rank - 1, 1, outputs_first)
-    return None
+    readings = _fitting_bias(outline, name, outputs_first)
+    return trailing(*readings[0], outputs_first) if len(readings) == 1 else None
 
 
-def _attention(path: str, shapes: dict[str, Shape]) -> Matrix | None:
+def _flax_attention(name: str, shapes: dict[str, Shape]) -> Matrix | None:
     """Flax attention: `[..., width, heads, dim]` projections and a `[..., heads, dim, width]`."""
-    module = parent(path)
-    name = last(module)
+    layer = parent(name)
 
     def find(options: tuple[str, ...]) -> Shape:
-        paths = (sibling(module, option) + path.removeprefix(module) for option in options)
-        return next((shapes[p] for p in paths if p in shapes), ())
+        leaves = (sibling(layer, option) + name.removeprefix(layer) for option in options)
+        return next((shapes[leaf] for leaf in leaves if leaf in shapes), ())
 
+    if last(layer) not in _QUERY + _KEY_VALUE + _OUT:
+        return None
     query, out = find(_QUERY), find(_OUT)
-    if name not in _QUERY + _KEY_VALUE + _OUT or not len(query) == len(out) == len(shapes[path]):
+    if not len(query) == len(out) == len(shapes[name]):
         return None
     per_head = query[:-3] == out[:-3] and query[-2] == out[-3]
     stacked = query[:-2] == out[:-2]
     if not per_head or stacked:
         return None
-    return trailing(2, 1) if name in _OUT else trailing(1, 2)
+    return trailing(2, 1) if last(layer) in _OUT else trailing(1, 2)
 
 
-def _fitting_bias(
-    path: str, shapes: dict[str, Shape], depth: int, outputs_first: bool
-) -> list[tuple[int, int]]:
+def _fitting_bias(outline: Outline, name: str, outputs_first: bool) -> list[tuple[int, int]]:
     """The counts of input and output axes under which the bias is `[*stack, *outputs]`."""
-    bias, shape = bias_of(path, shapes), shapes[path]
-    if bias is None:
+    if name not in outline.biases:
         return []
-    inputs = len(shape) - len(shapes[bias])
+    shape, bias = outline.shapes[name], outline.shapes[outline.biases[name]]
+    inputs = len(shape) - len(bias)
     readings = []
-    for stack in range(depth, len(shape) - inputs):
+    for stack in range(outline.depths[name], len(shape) - inputs):
         outputs = len(shape) - stack - inputs
         start = stack if outputs_first else stack + inputs
-        if inputs > 0 and shapes[bias] == shape[:stack] + shape[start : start + outputs]:
+        if inputs > 0 and bias == shape[:stack] + shape[start : start + outputs]:
             readings.append((inputs, outputs))
     return readings
+
+
+def _convolution(
+    outline: Outline, name: str, outputs_first: bool, convolves: bool
+) -> Matrix | None:
+    """A convolution's inputs are its window and its input channels.
+
+    Without a name it is known by a small square window: an odd one, or any in a tree that
+    `convolves` elsewhere. A transposed one shows itself by a bias that fits the other channels.
+    """
+    shape = outline.layer_shape(name)
+    window = shape[2:] if outputs_first else shape[:-2]
+    sizes = (1, 2, 3, 4, 5, 7) if convolves else (1, 3, 5, 7)
+    square = len(window) in (2, 3) and len(set(window)) == 1 and window[0] in sizes
+    plain = square and not outline.depths[name] and names.is_kernel(name)
+    if not (plain or names.is_convolution(name)):
+        return None
+    usual, other = (-len(shape), 1 - len(shape)) if outputs_first else (-1, -2)
+    bias = outline.layer_shape(outline.biases[name]) if name in outline.biases else ()
+    output = other if bias == (shape[other],) != (shape[usual],) else usual
+    return Matrix([axis for axis in range(-len(shape), 0) if axis != output], output)
+
+
+def _by_width(outline: Outline, name: str) -> Matrix | None:
+    """Projections with an axis for the heads, in any order: the width is one whole side.
+
+    An axis of 2 or 3 that comes first in a fused kernel holds separate matrices.
+    """
+    module, shape, part = module_of(name), outline.layer_shape(name), outline.part(name)
+    asking = outline.playing(module, *names.ASKS)
+    if part is None and any(outline.layer_shape(query) == shape for query in asking):
+        part = Part.QUERY
+    width = max(outline.widths(module) & set(shape), default=0)
+    if part in (None, Part.DOWN) or shape.count(width) != 1:
+        return None
+    side = shape.index(width) - len(shape)
+    rest = [axis for axis in range(-len(shape), 0) if axis != side]
+    if part is Part.UP and (len(rest) != 2 or shape[rest[0]] != 2):
+        return None
+    # Elsewhere a leading axis may count layers: only an unstacked norm nearby rules that out.
+    is_one_layer = parent(module) in outline.norms or names.is_numbered(module)
+    has_heads = part is Part.UP or shape[rest[-1]] <= width // 2 or outline.depths[name]
+    if not (is_one_layer and (has_heads or shape[0] == width)) or len(rest) > 3:
+        return None
+    if part is Part.OUT:
+        return Matrix(rest, side)
+    fused = {Part.QKV: 3, Part.KV: 2, Part.UP: 2}.get(part)
+    separate = shape[0] == fused != width and (part is Part.UP or len(rest) == 3)
+    return Matrix(side, rest[1:] if separate else rest)

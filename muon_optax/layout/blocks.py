@@ -1,7 +1,9 @@
-"""The blocks of one leaf: which axes make them, and their sizes."""
+"""The blocks of one leaf: which axes make them, their sizes, and the factors that scale them."""
 
+import collections
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
@@ -63,6 +65,13 @@ class Blocks:
         """Whether each matrix is a single block."""
         return len(self.fan_outs) == 1 and not self.split.padding
 
+    def summary(self) -> str:
+        """The blocks in words: `32 of 4096×4096, 64 of 4096×1024`."""
+        batch = math.prod(self.shape[axis] for axis in self.batch_axes)
+        counts = collections.Counter(self.fan_outs)
+        sizes = [f"{count * batch} of {self.fan_in}×{out}" for out, count in counts.items()]
+        return ", ".join(sizes + [f"padding {self.split.padding}"] * bool(self.split.padding))
+
     def block_ids(self) -> np.ndarray:
         """The block of each output, shaped like the output axes. Padding is one more block."""
         split = self.split
@@ -70,3 +79,19 @@ class Blocks:
         ids = np.repeat(pieces % len(self.fan_outs), list(split.sizes) * split.repeat)
         ids = np.pad(ids, (0, split.padding), constant_values=len(self.fan_outs))
         return ids.reshape([self.shape[axis] for axis in self.out_axes])
+
+
+_SCALES: dict[str, Callable[[int, int], float]] = {
+    "match_rms_adamw": lambda fan_in, fan_out: 0.2 * math.sqrt(max(fan_in, fan_out)),
+    "neobert": lambda fan_in, fan_out: 0.4 * math.sqrt(max(fan_in, fan_out)),
+    "muon_reference": lambda fan_in, fan_out: math.sqrt(max(1, fan_out / fan_in)),
+    "spectral": lambda fan_in, fan_out: math.sqrt(fan_out / fan_in),
+    "none": lambda fan_in, fan_out: 1.0,
+}
+
+
+def scale_rule(name: str) -> Callable[[int, int], float]:
+    """The function of fan-in and fan-out that `name` stands for."""
+    if not isinstance(name, str) or name not in _SCALES:
+        raise ValueError(f"Unknown scale {name!r}; choose one of {list(_SCALES)}.")
+    return _SCALES[name]

@@ -1,13 +1,11 @@
 """A table of what the optimizer will do with each leaf."""
 
-import collections
 import html
 import math
 
 from muon_optax._common.paths import PyTree, flatten
-from muon_optax.layout.blocks import Blocks
+from muon_optax.layout.blocks import Blocks, scale_rule
 from muon_optax.layout.routes import Layout, check_layout, resolve, shapes_of
-from muon_optax.layout.scales import scale_rule
 
 _HEADER = ("leaf", "shape", "route", "blocks (in×out)", "scale", "decay")
 
@@ -25,7 +23,19 @@ class Table(str):
 def describe(params: PyTree, layout: Layout = None, *, scale: str = "match_rms_adamw") -> str:
     """A row a leaf: its route, its blocks, their scale factors, and whether it decays.
 
-    Only shapes are read, so `params` may come from `jax.eval_shape`.
+    Args:
+        params: The weights. Only shapes are read, so they may come from `jax.eval_shape`.
+        layout: As for `mx.muon`.
+        scale: As for `mx.muon`.
+
+    Returns:
+        The table, as text that also shows itself in a REPL or a notebook.
+
+    Raises:
+        ValueError: Whatever `mx.muon(..., layout).init(params)` would raise about the layout.
+
+    Example:
+        print(mx.describe(jax.eval_shape(model.init, key, batch), "maxtext"))
     """
     check_layout(layout)
     rule, leaves = scale_rule(scale), flatten(params)
@@ -37,12 +47,9 @@ def describe(params: PyTree, layout: Layout = None, *, scale: str = "match_rms_a
         name, sizes, factors = "adam", "-", "-"
         if route.matrix:
             blocks = Blocks.of(path, shape, route.matrix)
-            batch = math.prod(shape[axis] for axis in blocks.batch_axes)
-            counts = collections.Counter(blocks.fan_outs)
-            name = "muon"
-            sizes = ", ".join(f"{n * batch} of {blocks.fan_in}×{out}" for out, n in counts.items())
-            sizes += f", padding {blocks.split.padding}" if blocks.split.padding else ""
-            factors = ", ".join(f"{rule(blocks.fan_in, out):.3g}" for out in counts)
+            name, sizes = "muon", blocks.summary()
+            fan_outs = dict.fromkeys(blocks.fan_outs)
+            factors = ", ".join(f"{rule(blocks.fan_in, out):.3g}" for out in fan_outs)
         totals[name] += math.prod(shape)
         rows.append((path, str(list(shape)), name, sizes, factors, "yes" if route.decay else "no"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -1,32 +1,46 @@
-"""What the customary names of parameters say about them."""
+"""What the customary names of parameters say about them.
 
+Names are matched by their words, so `embed_tokens`, `TokenEmbed_0` and `tok.embed` are alike, and
+`member` is no `emb`. What only one library calls a thing is in that library's file in `presets/`.
+"""
+
+import enum
+import functools
 import re
 
-from muon_optax._common.paths import last, parent
+from muon_optax._common.paths import last, parent, parts
 
 _GENERIC = {"kernel", "weight", "weights", "w"}
 _VECTOR = {"bias", "biases", "scale", "gamma", "beta", "gain", "offset"}
+# Arrays that are applied entry by entry, though they may have two axes: a value a head, say.
+_ELEMENTWISE = {"sink", "sinks", "coefs", "temperature", "slopes", "decay", "faaaa"}
 _NORM = {"ln", "bn", "gn"}
 _LINEAR = {"proj", "projection", "linear", "dense", "fc", "modulation"}
 _PROJECTION = _LINEAR | {"mlp", "ffn"}
 _EMBEDDING = {"emb", "embs", "embed", "embeds", "embedding", "embeddings", "embedder"}
 _EMBEDDING |= {"wte", "wpe", "posemb", "posembed", "table", "codebook"}
 _LEARNED_TOKEN = {"cls_token", "cls", "mask_token", "dist_token", "register_tokens"}
+_TOKEN = {"token", "tokens", "latents", "registers", "prompt", "prompts"}
+_PLACE = {"pos", "position", "positions", "positional", "relpos", "rpe", "rpb"}
 _POSITION = {"wpe", "pos", "position", "positional", "positions", "type", "segment", "rel"}
 _HEAD = {"lm_head", "head", "logits", "logits_dense", "to_logits", "classifier", "readout"}
 _HEAD |= {"unembed", "unembedding", "embed_out", "seq_relationship"}
 # Inside a block these are hidden projections; directly on the model, the head.
 _TOP_LEVEL_HEAD = {"output", "output_layer", "output_projection", "proj_out", "score"}
-_TOP_LEVEL_HEAD |= {"output_dense", "qa_outputs"}
+_TOP_LEVEL_HEAD |= {"output_dense", "qa_outputs", "predictions"}
 _LAST_OF_HEAD = {"decoder", "out", "out_proj", "output"}
+_LAST = {"final", "last", "out", "outc", "outconv", "output", "rgb", "logits", "classification"}
+_FIRST = {"stem", "inc", "in", "input", "init", "initial", "first"}
+_DEPTHWISE = {"depthwise", "dwconv", "dw"}
 _BLOCK = {"layer", "layers", "block", "blocks", "h", "mlp", "ffn", "ff", "moe", "expert", "experts"}
 _BLOCK |= {"attn", "attention", "qkv", "query", "key", "value", "up", "down", "gate", "hidden"}
 _STACK = {"layers", "blocks", "experts", "scan", "scanned", "stack", "stacked", "vmap"}
 
 
-def words(name: str) -> list[str]:
-    """`"LayerNorm_0"` gives `["layer", "norm"]`."""
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+@functools.lru_cache(maxsize=4096)
+def words(name: str) -> tuple[str, ...]:
+    """`"LayerNorm_0"` gives `("layer", "norm")`."""
+    return tuple(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
 
 
 def is_kernel(path: str) -> bool:
@@ -39,7 +53,7 @@ def is_leaf_name(path: str) -> bool:
     return last(path) in _GENERIC | _VECTOR | {"embedding"}
 
 
-def _owner(path: str) -> str:
+def layer_of(path: str) -> str:
     """The path whose last key says what a leaf is: `a/lm_head` for `a/lm_head/kernel`."""
     while parent(path) and (is_kernel(path) or last(path).isdigit()):
         path = parent(path)
@@ -51,7 +65,8 @@ def bias_names(path: str) -> list[str]:
     if is_kernel(path):
         return ["bias", "biases", "b"]
     name = last(path)
-    return [re.sub("kernel|weight", "bias", name), re.sub("^[wW]|(?<=_)[wW]$", "b", name)]
+    short = re.sub("^[wW]|(?<=_)[wW]$", "b", name)
+    return [re.sub("kernel|weight", "bias", name), short, f"{name}_bias"]
 
 
 def is_vector(path: str) -> bool:
@@ -60,7 +75,9 @@ def is_vector(path: str) -> bool:
         return True
     if last(path) == "kernel":
         return False
-    owner = _owner(parent(path) if last(path) in ("g", "b") else path)
+    if _ELEMENTWISE.intersection(words(last(path))[-1:]) and last(path)[0] not in "wW":
+        return True
+    owner = layer_of(parent(path) if last(path) in ("g", "b") else path)
     for word in reversed(words(last(owner))):  # `proj_norm` is a norm, and `norm_proj` is not.
         if word in _LINEAR:
             return False
@@ -71,7 +88,7 @@ def is_vector(path: str) -> bool:
 
 def is_head(path: str) -> bool:
     """Whether the leaf, or the module, is an output head."""
-    owner = _owner(path)
+    owner = layer_of(path)
     name = "_".join(words(last(owner)))
     if name in _HEAD or (parent(owner) in ("", "params") and name in _TOP_LEVEL_HEAD):
         return True
@@ -86,14 +103,26 @@ def is_embedding(path: str) -> bool:
     """Whether the leaf, or the module, is an embedding of tokens, positions or patches."""
     if path in ("shared.weight", "model.shared.weight"):  # T5's and BART's.
         return True
-    name = set(words(last(_owner(path))))
+    name = set(words(last(layer_of(path))))
     encodes_positions = name & _POSITION and name & {"enc", "encoding", "encodings"}
     return bool(encodes_positions or name & _EMBEDDING) and not name & _PROJECTION
 
 
 def is_learned_token(path: str) -> bool:
     """Whether the leaf holds tokens that are added to every sequence."""
-    return last(_owner(path)) in _LEARNED_TOKEN
+    return last(layer_of(path)) in _LEARNED_TOKEN
+
+
+def is_table(path: str) -> bool:
+    """Whether the leaf is named for what its rows are: `query_tokens`, `rel_pos_h`, `positions`.
+
+    A Flax `kernel`, or a name such as `w_pos` or `pos_proj`, multiplies such things instead.
+    """
+    name = words(last(layer_of(path)))
+    if last(path) in ("kernel", "w") or name[:1] in (("w",), ("to",)) or _PROJECTION & {*name}:
+        return False
+    relative = {"rel", "relative"} & {*name} and _PLACE & {*name}
+    return bool(relative or (_TOKEN if is_kernel(path) else _TOKEN | _PLACE) & {*name[-1:]})
 
 
 def is_positional(path: str) -> bool:
@@ -106,11 +135,33 @@ def is_in_block(path: str) -> bool:
     return bool(_BLOCK.intersection(words(path)))
 
 
+def is_numbered(path: str) -> bool:
+    """Whether the path leads into one of several numbered layers: `layers/3`, or `block_3`."""
+    return any(re.fullmatch(r"((.*_)?(layer|block|h)s?_?)?\d+", key, re.I) for key in parts(path))
+
+
+def is_last(path: str) -> bool:
+    """Whether a layer outside all blocks is named as its network's last: `conv_out`, `final`."""
+    module = parent(layer_of(path))
+    return bool(_LAST.intersection(words(path))) and not (
+        is_in_block(module) or is_numbered(module)
+    )
+
+
+def is_first(path: str) -> bool:
+    """Whether a layer is named as its network's first: `stem`, `conv_in`."""
+    return bool(_FIRST.intersection(words(path)))
+
+
 def is_convolution(path: str) -> bool:
     """Whether the leaf belongs to a module named as a convolution."""
-    return any(
-        word.endswith(("conv", "convs", "convolution")) for word in words(last(_owner(path)))
-    )
+    endings = ("conv", "convs", "convolution", "depthwise", "pointwise")
+    return any(word.endswith(endings) for word in words(last(layer_of(path))))
+
+
+def is_depthwise(path: str) -> bool:
+    """Whether the leaf belongs to a module named as a depthwise convolution."""
+    return bool(_DEPTHWISE.intersection(words(last(layer_of(path)))))
 
 
 def is_stack(name: str) -> bool:
@@ -121,3 +172,30 @@ def is_stack(name: str) -> bool:
 def suggests_outputs_first(path: str) -> bool:
     """Whether the leaf has a name under which Equinox and PyTorch keep an `[out, in]`."""
     return bool(re.fullmatch(r"weight(_.*)?|.*_proj_weight", last(path)))
+
+
+class Part(enum.Enum):
+    """The part that a matrix plays in attention or in an MLP. The values match its layer's name."""
+
+    QUERY = "w?q|query|queries"
+    KEY = "w?k|keys?"
+    VALUE = "w?v|values?"
+    QKV = "w?qkv|query_key_value|combined_qkv|c_attn"
+    KV = "w?kv|key_value"
+    LATENT_QUERY = "w?q_(b|up)"
+    TO_LATENT = "w?kv_(a|down)(_proj_with_mqa)?"
+    LATENT_KV = "w?kv_(b|up)"
+    OUT = "w?o|out(put)?|attention_output|attn_(vec|out)|post|c|proj|dense|linear"
+    UP = "(we_|ffw_)?(up|gate)|gating|gate_up|in(put)?|wi(_[01])?|w[13]|w13|v1|fc1|c_fc"
+    DOWN = "(we_|ffw_)?down|wo|out(put)?|w2|fc2|c"
+
+
+ASKS = (Part.QUERY, Part.QKV, Part.LATENT_QUERY)  # Every attention layer has one of these.
+FEED_FORWARD = (Part.UP, Part.DOWN)
+_FILLER = re.compile(r"^(to|w|linear|proj)_|(_(proj|projection|linear|dense|einsum|weight|w))+$")
+
+
+@functools.lru_cache(maxsize=4096)
+def parts_named(name: str) -> tuple[Part, ...]:
+    """The parts that a layer of this name may play: `wo` ends attention, or an MLP."""
+    return tuple(part for part in Part if re.fullmatch(part.value, _FILLER.sub("", name.lower())))

@@ -5,11 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from muon_optax._common.checks import check
 from muon_optax._common.paths import child, flatten
-from muon_optax.layout import policy, routes
-from muon_optax.layout.axes import Shape, trailing
-from muon_optax.layout.policy import Kind, Reading
-from muon_optax.layout.rules import Matrix, Rule
+from muon_optax.layout import matching, policy, routes
+from muon_optax.layout.rules import Kind, Matrix, Reading, Rule, Shape, trailing
 
 
 def layout_of(model: Any, rules: Mapping[str, Rule] | None = None) -> routes.ModelLayout:
@@ -25,6 +24,12 @@ def layout_of(model: Any, rules: Mapping[str, Rule] | None = None) -> routes.Mod
         model: An `nnx.Module`.
         rules: Glob patterns that override the model. They come first, then the declarations of
             outer modules, then of inner ones, then types, then the `hidden_2d` policy.
+
+    Returns:
+        A layout for `nnx.state(model, nnx.Param)`, or for any part of it.
+
+    Raises:
+        ValueError: If a pattern has no effect, or a leaf of your own making is not settled.
     """
     from flax import nnx  # Here, so that `import muon_optax` does not load Flax.
 
@@ -34,24 +39,27 @@ def layout_of(model: Any, rules: Mapping[str, Rule] | None = None) -> routes.Mod
             "parameters use the default layout, or a dict of patterns."
         )
     shapes = routes.shapes_of(flatten(nnx.state(model, nnx.Param)))
-    routes.check_layout(rules)
-    chosen = routes.match(rules or {}, list(shapes))
-    known = {}
+    outline = policy.outline_of(shapes, {})
+    chosen = matching.match(check("rules", rules, Mapping[str, Any] | None) or {}, shapes)
+    typed = {}
     for keys, module in sorted(nnx.iter_modules(model), key=lambda item: len(item[0])):
         prefix = "/".join(map(str, keys))
         if isinstance(module, nnx.Embed):
-            known[child(prefix, "embedding")] = Reading(Kind.EMBEDDING, Matrix())
-        for name, (shape, matrix) in _kernels(module).items():
-            path = child(prefix, name)
-            stored = shapes.get(path, shape)
-            # A scan may put its axis inside the module's own, as MaxText's does.
-            leads = len(stored) == len(shape) or stored[-len(shape) :] == shape
-            known[path] = Reading(Kind.HIDDEN, matrix if leads else None)
+            typed[child(prefix, "embedding")] = Reading(Kind.EMBEDDING, Matrix())
+        depthwise = (
+            isinstance(module, nnx.Conv) and module.feature_group_count == module.in_features > 1
+        )
+        for key, (shape, matrix) in _kernels(module).items():
+            stacked = outline.shapes.get(child(prefix, key), shape)
+            # A scan may have put its axis among the module's own, where no norm shows it.
+            leads = len(stacked) == len(shape) or stacked[-len(shape) :] == shape
+            kind = Kind.FILTER if depthwise else Kind.HIDDEN
+            typed[child(prefix, key)] = Reading(kind, matrix if leads else None)
         if hasattr(module, "muon_layout"):
             declared = {child(glob.escape(prefix), p): r for p, r in module.muon_layout().items()}
-            routes.check_layout(declared)
-            chosen = routes.match(declared, list(shapes)) | chosen
-    decided = routes.decide(shapes, policy.read(shapes, known, chosen), chosen, "hidden_2d")
+            chosen = matching.match(declared, shapes) | chosen
+    named = {name: typed[path] for name, path in outline.paths.items() if path in typed}
+    decided = routes.decide(shapes, outline, policy.read(outline, chosen, named), chosen)
     return routes.ModelLayout(tuple(decided.items()))
 
 

@@ -1,34 +1,18 @@
-"""The default policies: what kind of parameter each leaf is, and so where it goes."""
+"""Reads a whole tree: what kind of parameter each leaf is, and which axes are its inputs.
 
-import collections
+The evidence is taken in order of strength: the types of layers, where the tree carries them; the
+conventions of a family that is recognized or named; then shapes; then names. A leaf that none of
+these settles has no matrix in its `Reading`, and is never guessed at.
+"""
+
 import dataclasses
-import enum
 import math
-from collections.abc import Iterator
+from typing import Any
 
-from muon_optax._common.paths import last, parent
-from muon_optax.layout import axes, names
-from muon_optax.layout.axes import Shape
-from muon_optax.layout.rules import Matrix, Rule, matrix_axes
-
-
-class Kind(enum.Enum):
-    """What a leaf is."""
-
-    VECTOR = enum.auto()
-    EMBEDDING = enum.auto()
-    HEAD = enum.auto()
-    HIDDEN = enum.auto()
-    HEAD_OR_HIDDEN = enum.auto()
-
-
-@dataclasses.dataclass(frozen=True)
-class Reading:
-    """A leaf's kind, and its axes where they are settled."""
-
-    kind: Kind
-    matrix: Matrix | None = None
-
+from muon_optax.layout import axes, ends
+from muon_optax.layout.outline import Outline
+from muon_optax.layout.presets import FAMILIES
+from muon_optax.layout.rules import Kind, Matrix, Reading, Rule, Shape, matrix_axes
 
 # The kinds that each policy sends to Muon.
 POLICIES = {
@@ -37,84 +21,71 @@ POLICIES = {
 }
 
 
+def outline_of(
+    shapes: dict[str, Shape], nodes: dict[str, Any], preset: str | None = None
+) -> Outline:
+    """The tree in standard form: with every family's wrappers dropped, and its scans in front."""
+    paths: dict[str, str] = {}
+    for path in shapes:
+        name = path
+        for family in FAMILIES.values():
+            name = family.rename(name, nodes)
+        paths[path if name in shapes or name in paths else name] = path
+    named = {name: shapes[path] for name, path in paths.items()}
+    orders, declared = {}, {}
+    for family in FAMILIES.values():
+        for name, scans in family.scans(named, preset).items():
+            shape, declared[name] = named[name], len(scans)
+            orders[name] = (*scans, *(axis for axis in range(len(shape)) if axis not in scans))
+            named[name] = tuple(shape[axis] for axis in orders[name])
+    return Outline(named, paths, orders, declared, nodes, preset)
+
+
 def read(
-    shapes: dict[str, Shape], known: dict[str, Reading], rules: dict[str, Rule]
+    outline: Outline, rules: dict[str, Rule], typed: dict[str, Reading] | None = None
 ) -> dict[str, Reading]:
-    """Reads every leaf, given what the modules' types and the user's rules have already told."""
-    told = {path: reading.matrix for path, reading in known.items()} | rules
-    declared = {
-        path: min(map(min, matrix_axes(rule, path, len(shapes[path]))))
-        for path, rule in told.items()
-        if isinstance(rule, Matrix) and len(shapes.get(path, ())) > 2
+    """Reads every leaf, in the outline's names and axes.
+
+    Args:
+        outline: The tree.
+        rules: The user's rules by path. They show which modules are stacks.
+        typed: What the types of an NNX model's layers have told.
+    """
+    typed = dict(typed or {})
+    for family in FAMILIES.values():
+        typed = family.types(outline) | typed
+    declared = {}
+    for name, path in outline.paths.items():
+        rule, rank = (
+            rules.get(path, typed[name].matrix if name in typed else None),
+            len(outline.shapes[name]),
+        )
+        if isinstance(rule, Matrix) and rank > 2:
+            declared[name] = min(map(min, matrix_axes(rule, path, rank)))
+    outline = dataclasses.replace(outline, declared=declared | outline.declared)
+
+    readings = dict.fromkeys(outline.shapes, Reading(Kind.VECTOR))
+    readings |= {name: Reading(Kind.HIDDEN, matrix) for name, matrix in axes.infer(outline).items()}
+    for family in FAMILIES.values():
+        readings |= family.read(outline)
+    readings |= typed
+    for name, reading in readings.items():
+        if _is_thin(name, outline.shapes[name], reading.matrix):
+            readings[name] = Reading(Kind.VECTOR)
+    return ends.classify(outline, readings, set(typed))
+
+
+def stored(outline: Outline, readings: dict[str, Reading]) -> dict[str, Reading]:
+    """The readings by real path, and in the axes of the leaves as they are stored."""
+    return {
+        outline.paths[name]: Reading(reading.kind, outline.stored(name, reading.matrix))
+        for name, reading in readings.items()
     }
-    depths = axes.stack_depths(shapes, declared) if shapes else {}
-    biases = {axes.bias_of(path, shapes) for path in shapes}
-    readings = {}
-    for path, shape in shapes.items():
-        if path in known:
-            reading = known[path]
-        elif path in biases or names.is_vector(path) or len(shape) - depths[path] < 2:
-            reading = Reading(Kind.VECTOR)
-        else:
-            reading = Reading(Kind.HIDDEN, axes.infer(path, shapes, depths[path]))
-        readings[path] = Reading(Kind.VECTOR) if _is_thin(path, shape, reading.matrix) else reading
-    readings |= _named_ends(readings)
-    return readings | _unnamed_heads(shapes, readings)
 
 
-def _is_thin(path: str, shape: Shape, matrix: Matrix | None) -> bool:
+def _is_thin(name: str, shape: Shape, matrix: Matrix | None) -> bool:
     """Whether the leaf is empty, or has a single row or column."""
     if 0 in shape or sum(size > 1 for size in shape) < 2:
         return True
-    sides = matrix_axes(matrix, path, len(shape)) if matrix else ()
+    sides = matrix_axes(matrix, name, len(shape)) if matrix else ()
     return any(math.prod(shape[axis] for axis in side) == 1 for side in sides)
-
-
-def _named_ends(readings: dict[str, Reading]) -> dict[str, Reading]:
-    """The heads and embeddings, by their own names or those of modules with no other matrix."""
-    matrices = [path for path, reading in readings.items() if reading.kind is not Kind.VECTOR]
-    counts = collections.Counter(module for path in matrices for module in _modules(path))
-    found = {}
-    for path in matrices:
-        if readings[path].kind is not Kind.HIDDEN:
-            continue
-        own = [m for m in _modules(path) if counts[m] == 1 and not names.is_in_block(parent(m))]
-        if any(map(names.is_head, [path, *own])):
-            found[path] = Reading(Kind.HEAD, readings[path].matrix)
-        elif any(map(names.is_embedding, [path, *own])) or names.is_learned_token(path):
-            found[path] = Reading(Kind.EMBEDDING, readings[path].matrix)
-    return found
-
-
-def _modules(path: str) -> Iterator[str]:
-    while path := parent(path):
-        yield path
-
-
-def _unnamed_heads(shapes: dict[str, Shape], readings: dict[str, Reading]) -> dict[str, Reading]:
-    """Looks for a matrix that maps an embedding back to its rows."""
-    named = any(reading.kind is Kind.HEAD for reading in readings.values())
-    hidden = [path for path, reading in readings.items() if reading.kind is Kind.HIDDEN]
-    found = {}
-    for table, reading in readings.items():
-        if reading.kind is not Kind.EMBEDDING or len(shapes[table]) != 2:
-            continue
-        if names.is_positional(table) or last(table) == "kernel" or axes.bias_of(table, shapes):
-            continue
-        vocabulary = shapes[table][0]
-        users = [path for path in hidden if vocabulary in shapes[path]]
-        for path in users:
-            outputs = shapes[path][0 if axes.stores_outputs_first(path, shapes) else -1]
-            if len(shapes[path]) != 2 or outputs != vocabulary:
-                continue
-            in_block = names.is_in_block(_below_shared_module(path, table))
-            if len(users) == 1 and shapes[path][0] != shapes[path][1] and not (named and in_block):
-                found[path] = Reading(Kind.HEAD, readings[path].matrix)
-            elif not (named or in_block):
-                found[path] = Reading(Kind.HEAD_OR_HIDDEN, readings[path].matrix)
-    return found
-
-
-def _below_shared_module(path: str, other: str) -> str:
-    others = set(_modules(other))
-    return path.removeprefix(next((module for module in _modules(path) if module in others), ""))

@@ -1,21 +1,30 @@
 """Applies a layout to a tree: for each leaf, who updates it and whether it decays."""
 
 import dataclasses
-import difflib
-import fnmatch
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from optax.contrib import MuonDimensionNumbers
 
 from muon_optax._common.paths import Leaves, PyTree, flatten
-from muon_optax.layout import equinox, names, policy
-from muon_optax.layout.axes import Shape
-from muon_optax.layout.policy import POLICIES, Kind, Reading
-from muon_optax.layout.rules import AUX, Aux, Matrix, Rule, Split, matrix_axes
-from muon_optax.layout.unsettled import unsettled_error
+from muon_optax.layout import doubts, matching, policy
+from muon_optax.layout.outline import Outline
+from muon_optax.layout.policy import POLICIES
+from muon_optax.layout.preset import Preset, read_split
+from muon_optax.layout.presets import FAMILIES
+from muon_optax.layout.rules import AUX, Aux, Kind, Matrix, Reading, Rule, Shape, matrix_axes
+
+Role = Literal["hidden", "embedding", "head", "vector"]
+_ROLES: dict[Kind, Role] = {
+    Kind.VECTOR: "vector",
+    Kind.FILTER: "vector",
+    Kind.EMBEDDING: "embedding",
+    Kind.HEAD: "head",
+    Kind.HIDDEN: "hidden",
+    Kind.HEAD_OR_HIDDEN: "hidden",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +39,7 @@ class Route:
 
     matrix: Matrix | None
     decay: bool
-    role: Literal["hidden", "embedding", "head", "vector"]
+    role: Role
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,53 +49,51 @@ class ModelLayout:
     routes: tuple[tuple[str, Route], ...]
 
 
-Layout = str | Aux | ModelLayout | Mapping[str, Rule] | Callable[[str, Any], Rule | None] | None
+# Patterns, a function, or a tree of rules, which may be of any container's type.
+Layout = str | Aux | Preset | ModelLayout | Mapping[str, Any] | Callable[..., Any] | PyTree | None
 
 
 def check_layout(layout: Layout) -> None:
     """Refuses what is no layout, before any tree is seen."""
     if isinstance(layout, str):
-        if layout not in POLICIES:
-            raise ValueError(f"Unknown layout {layout!r}; the policies are {list(POLICIES)}.")
-    elif isinstance(layout, Mapping):
-        for pattern, rule in layout.items():
-            if not isinstance(pattern, str):
-                raise TypeError(f"A layout's keys are glob patterns, got {pattern!r}.")
-            _check_rule(rule, pattern)
-    elif not (isinstance(layout, Aux | ModelLayout | None) or callable(layout)):
-        raise TypeError(
-            f"A layout is None, one of {list(POLICIES)}, mx.AUX, a dict of glob patterns, a "
-            f"function of path and leaf, or what mx.layout_of returns; got {layout!r}. For one "
-            'rule on many leaves, write {"*kernel": mx.Matrix()}.'
-        )
-
-
-def _check_rule(rule: Any, where: str) -> None:
-    if not isinstance(rule, Rule):
-        advice = "mx.Matrix(split=...)" if isinstance(rule, Split) else "mx.Matrix(...) or mx.AUX"
-        raise TypeError(f"The layout gives {rule!r} for {where!r}; write {advice}.")
+        if layout not in POLICIES and layout not in FAMILIES:
+            raise ValueError(
+                f"Unknown layout {layout!r}; the policies are {list(POLICIES)}, and the presets "
+                f"{list(FAMILIES)}."
+            )
+    elif isinstance(layout, Aux | Preset | ModelLayout | MuonDimensionNumbers | None):
+        return
+    elif not matching.is_function(layout):
+        is_tree = not jax.tree_util.all_leaves([layout])
+        if not is_tree or not (matching.tree_entries(layout) or isinstance(layout, Mapping)):
+            raise TypeError(
+                f"A layout is None, one of {list(POLICIES)}, a preset, mx.AUX, a dict of glob "
+                "patterns, a tree of rules, a function, or what mx.layout_of returns; got "
+                f'{layout!r}. For one rule on many leaves, write {{"*kernel": mx.Matrix()}}.'
+            )
 
 
 def resolve(leaves: Leaves, layout: Layout) -> dict[str, Route]:
-    """The route of every leaf, by path."""
+    """The route of every leaf, by path.
+
+    Raises:
+        ValueError: If the layout does not fit the tree, or leaves some leaf unsettled.
+        TypeError: If a leaf is no real floating-point array.
+    """
     if not leaves.values:
         return {}
     shapes = shapes_of(leaves)
     if isinstance(layout, ModelLayout):
         return _look_up(layout, shapes)
-    rules: dict[str, Rule] = {}
-    if isinstance(layout, Aux):
-        rules = dict.fromkeys(shapes, AUX)
-    elif isinstance(layout, Mapping):
-        rules = match(layout, list(shapes), leaves.hidden)
-    elif callable(layout):
-        for path, value in leaves.values.items():
-            rule = layout(path, jax.ShapeDtypeStruct(shapes[path], jnp.result_type(value)))
-            if rule is not None:
-                _check_rule(rule, path)
-                rules[path] = rule
-    readings = policy.read(shapes, equinox.known_leaves(leaves), rules)
-    return decide(shapes, readings, rules, layout if isinstance(layout, str) else "hidden_2d")
+    if isinstance(layout, str) and layout in FAMILIES:
+        layout = Preset(layout)
+    if isinstance(layout, Preset):
+        rules = matching.match(layout.rules or {}, shapes, leaves.hidden)
+        return decide(shapes, *read_split(layout, leaves, shapes, rules), rules)
+    rules = {} if isinstance(layout, str | None) else matching.rules_of(layout, leaves, shapes)
+    outline = policy.outline_of(shapes, leaves.nodes)
+    default = layout if isinstance(layout, str) else "hidden_2d"
+    return decide(shapes, outline, policy.read(outline, rules), rules, default)
 
 
 def shapes_of(leaves: Leaves) -> dict[str, Shape]:
@@ -102,67 +109,46 @@ def shapes_of(leaves: Leaves) -> dict[str, Shape]:
     return {path: tuple(getattr(value, "shape", ())) for path, value in leaves.values.items()}
 
 
-def match(
-    patterns: Mapping[str, Rule], paths: list[str], hidden: tuple[str, ...] = ()
-) -> dict[str, Rule]:
-    """Gives each path the rule of the first pattern that matches it.
-
-    A pattern must have an effect, unless it may be meant for one of the `hidden` paths. Each of
-    those is a masked leaf or a whole masked subtree: the two look the same.
-    """
-    rules: dict[str, Rule] = {}
-    for pattern, rule in patterns.items():
-        fresh = [p for p in paths if p not in rules and fnmatch.fnmatchcase(p, pattern)]
-        if not fresh and not any(_may_match_within(pattern, path) for path in hidden):
-            matching(pattern, paths)
-            raise ValueError(
-                f"The pattern {pattern!r} has no effect: earlier patterns take every leaf that it "
-                "matches, and the first match wins. Move it up, or remove it."
-            )
-        rules.update(dict.fromkeys(fresh, rule))
-    return rules
-
-
-def _may_match_within(pattern: str, path: str) -> bool:
-    literal = re.split(r"[*?\[]", pattern)[0]
-    inside = literal.startswith(path + "/") or (literal != pattern and path.startswith(literal))
-    return fnmatch.fnmatchcase(path, pattern) or (inside and not names.is_leaf_name(path))
-
-
-def matching(pattern: str, paths: list[str]) -> list[str]:
-    """The paths that a glob pattern matches: at least one, or an error."""
-    found = [path for path in paths if fnmatch.fnmatchcase(path, pattern)]
-    if not found:
-        nearest = difflib.get_close_matches(pattern.replace("*", ""), paths, n=3, cutoff=0)
-        raise ValueError(
-            f"The pattern {pattern!r} matches no leaf. It must match a whole path, and * crosses "
-            f"slashes. The nearest paths are {nearest}."
-        )
-    return found
-
-
 def decide(
-    shapes: dict[str, Shape], readings: dict[str, Reading], rules: dict[str, Rule], default: str
+    shapes: dict[str, Shape],
+    outline: Outline,
+    readings: dict[str, Reading],
+    rules: dict[str, Rule],
+    default: str = "hidden_2d",
 ) -> dict[str, Route]:
     """Follows a leaf's rule if it has one, and else the policy named `default`."""
-    routes, unsettled = {}, {}
+    readings = policy.stored(outline, readings)
+    if unsettled := _unsettled(readings, rules, default):
+        # A tree may only look like some family's. If it can be read as it stands, it is.
+        literal = policy.read(Outline(shapes, {p: p for p in shapes}, {}, {}, outline.nodes), rules)
+        error = doubts.unsettled_error(unsettled, shapes)
+        if _unsettled(literal, rules, default):
+            raise error
+        doubts.warn_of_literal_reading(error)
+        readings |= {path: literal[path] for path in unsettled}
+    routes = {}
     for path, shape in shapes.items():
-        reading, rule = readings[path], rules.get(path)
-        role: Any = reading.kind.name.lower().removeprefix("head_or_")
-        if rule is None and reading.kind in POLICIES[default]:
-            rule = reading.matrix
-        elif rule is None and reading.kind is not Kind.HEAD_OR_HIDDEN:
-            rule = AUX
-        if rule is None:
-            unsettled[path] = reading.kind
-        elif isinstance(rule, Matrix) and 0 not in shape:
+        kind = readings[path].kind
+        rule = rules.get(path, readings[path].matrix if kind in POLICIES[default] else AUX)
+        if isinstance(rule, Matrix) and 0 not in shape:
             matrix_axes(rule, path, len(shape))
-            routes[path] = Route(rule, reading.kind is not Kind.EMBEDDING, role)
+            routes[path] = Route(rule, kind is not Kind.EMBEDDING, _ROLES[kind])
         else:
-            routes[path] = Route(None, reading.kind not in (Kind.EMBEDDING, Kind.VECTOR), role)
-    if unsettled:
-        raise unsettled_error(unsettled, shapes)
+            routes[path] = Route(None, kind not in (Kind.EMBEDDING, Kind.VECTOR), _ROLES[kind])
+    given = {path: matrix for path in rules if (matrix := routes[path].matrix)}
+    doubts.warn_of_odd_rules(given, shapes, readings)
     return routes
+
+
+def _unsettled(
+    readings: dict[str, Reading], rules: dict[str, Rule], default: str
+) -> dict[str, Kind]:
+    def is_open(reading: Reading) -> bool:
+        if reading.kind in POLICIES[default]:
+            return reading.matrix is None
+        return reading.kind is Kind.HEAD_OR_HIDDEN
+
+    return {path: r.kind for path, r in readings.items() if path not in rules and is_open(r)}
 
 
 def _look_up(layout: ModelLayout, shapes: dict[str, Shape]) -> dict[str, Route]:
@@ -176,22 +162,20 @@ def _look_up(layout: ModelLayout, shapes: dict[str, Shape]) -> dict[str, Route]:
     return {path: routes[path] for path in shapes}
 
 
-def muon_leaves(leaves: Leaves, layout: Layout) -> dict[str, Matrix]:
-    """The leaves that Muon updates."""
-    return {path: r.matrix for path, r in resolve(leaves, layout).items() if r.matrix is not None}
-
-
-def aux_leaves(leaves: Leaves, layout: Layout) -> dict[str, Any]:
-    """The values of the auxiliary leaves."""
-    routes = resolve(leaves, layout)
-    return {path: value for path, value in leaves.values.items() if routes[path].matrix is None}
-
-
 def decay_mask(layout: Layout) -> Callable[[PyTree], PyTree]:
     """The default weight-decay mask, for `optax.add_decayed_weights`.
 
-    It holds every matrix, whichever way it is routed, the output head included. It leaves out
-    embeddings, vectors, biases and norm scales.
+    It holds every matrix and convolution, whichever way it is routed, the output head included.
+    It leaves out embeddings, learned tokens, vectors, biases and norm scales.
+
+    Args:
+        layout: The same layout as every other piece gets.
+
+    Returns:
+        A function from the weights to a tree of booleans.
+
+    Example:
+        optax.add_decayed_weights(0.1, mx.decay_mask(None))
     """
     check_layout(layout)
 

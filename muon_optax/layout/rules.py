@@ -1,4 +1,4 @@
-"""The vocabulary of a layout: `Matrix`, `Split` and `AUX`.
+"""The vocabulary of a layout: `Matrix`, `Split` and `AUX`, and the `Reading` of a leaf.
 
 All are frozen and none is callable, so `optax.inject_hyperparams` leaves them alone.
 """
@@ -6,16 +6,11 @@ All are frozen and none is callable, so `optax.inject_hyperparams` leaves them a
 import dataclasses
 import enum
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 from muon_optax._common.checks import NonNegativeInt, PositiveInt, check, check_fields
 
 Shape = tuple[int, ...]
-
-
-def whole_number(name: str, value: Any, minimum: int = 1) -> int:
-    """`value` as an int, or an error that names the option."""
-    return check(name, value, PositiveInt if minimum else NonNegativeInt)
 
 
 def queries_per_group(heads: int, kv_heads: int | None) -> int:
@@ -158,3 +153,30 @@ def matrix_axes(matrix: Matrix, path: str, ndim: int) -> tuple[tuple[int, ...], 
             "narrow the pattern, or send the leaf to mx.AUX."
         )
     return tuple(a % ndim for a in ins), tuple(a % ndim for a in outs)
+
+
+def trailing(inputs: int, outputs: int, outputs_first: bool = False) -> Matrix:
+    """The matrix whose last axes are so many input axes and so many output axes."""
+    axes = range(-inputs - outputs, 0)
+    if outputs_first:
+        return Matrix(axes[outputs:], axes[:outputs])
+    return Matrix(axes[:inputs], axes[inputs:])
+
+
+class Kind(enum.Enum):
+    """What a leaf is in its model."""
+
+    VECTOR = enum.auto()
+    FILTER = enum.auto()  # A depthwise convolution: a short vector a channel, which mixes none.
+    EMBEDDING = enum.auto()
+    HEAD = enum.auto()
+    HIDDEN = enum.auto()
+    HEAD_OR_HIDDEN = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """What a tree tells about one leaf: its kind, and its axes where they are settled."""
+
+    kind: Kind
+    matrix: Matrix | None = None

@@ -1,6 +1,5 @@
 """QK-clip (Kimi K2): rescales Q and K where attention logits grow too large."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,12 +10,9 @@ import optax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from muon_optax._common.checks import Fraction, PositiveFloat
+from muon_optax._common.checks import Fraction, NonNegativeInt, PositiveFloat, PositiveInt, check
 from muon_optax._common.paths import PyTree, flatten
-from muon_optax.layout.axes import Shape, bias_of, stores_outputs_first
-from muon_optax.layout.heads import Heads, Projection
-from muon_optax.layout.routes import matching
-from muon_optax.layout.rules import whole_number
+from muon_optax.layout.heads import Heads, Target, kernels, locate
 from muon_optax.transforms.chain import unfused
 from muon_optax.transforms.options import need_params, number
 from muon_optax.transforms.state import Version
@@ -46,72 +42,66 @@ def qk_clip(
     name in `heads` to a `[*stack axes, heads]` array: the largest pre-softmax logit over the
     global batch, masked positions left out. It has no effect on attention that normalizes Q and K.
 
+    A step that does not clip, be it off the schedule or with no logit above τ, reads no weight.
+
     Args:
         heads: For each attention layer or scanned stack, a name and where its Q and K are.
+            `mx.Preset(...).qk_heads(params)` gives this for a known family.
         threshold: τ.
         alpha: The queries' share of γ, from 0 to 1. MLA always shares evenly.
         warmup_steps: How many steps pass before the first clip.
         every: The steps from one clip to the next.
+
+    Returns:
+        A transformation whose `update` takes the weights and `max_logits=`.
+
+    Example:
+        tx = optax.chain(mx.muon(3e-3), mx.qk_clip(mx.Preset("maxtext").qk_heads(params)))
+        updates, state = tx.update(grads, state, params, max_logits=max_logits)
     """
     layers = heads.values() if isinstance(heads, Mapping) else ()
     if not layers or not all(isinstance(layer, Heads) for layer in layers):
         raise TypeError(f"qk_clip takes a dict from names to mx.Heads, got {heads!r}.")
     tau = number("threshold", threshold, PositiveFloat)
     share = number("alpha", alpha, Fraction)
-    start, period = _steps("warmup_steps", warmup_steps, 0), _steps("every", every, 1)
+    start = _steps("warmup_steps", warmup_steps, NonNegativeInt)
+    period = _steps("every", every, PositiveInt)
 
     def init(params: PyTree) -> QKClipState:
-        if paths := list(flatten(params).values):
-            _kernels(heads, paths)
+        if (leaves := flatten(params)).values:
+            kernels(heads, leaves)
         return QKClipState(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32))
 
     def update(
         updates: PyTree, state: QKClipState, params: Any = None, *, max_logits: Any = None, **_: Any
     ) -> tuple[PyTree, QKClipState]:
         need_params(params, "qk_clip")
-        leaves, weights = flatten(updates), flatten(params)
-        shapes = {path: jnp.shape(u) for path, u in leaves.values.items()}
-        logits = _statistics(heads, max_logits)
-        active = (state.count >= start) & ((state.count - start) % period == 0)
-        changes = {}
-        for kernel, (name, projection) in _kernels(heads, list(shapes)).items():
-            table = jnp.where(active, _shares(logits[name], heads[name].groups, tau, share), 1)
-            factors = _factors(table, projection, kernel, shapes, heads[name].outputs_first)
-            for path, weight in weights.pick(factors, "params").items():
-                f, u, p = factors[path], leaves.values[path], jnp.asarray(weight, jnp.float32)
-                # f·(p + u) − p, in the form that leaves u exact where f is 1.
-                step = unfused(f * u.astype(jnp.float32)) + unfused((f - 1) * p)
-                changes[path] = step.astype(u.dtype)
+        leaves, logits = flatten(updates), _statistics(heads, max_logits)
+        targets = locate(heads, leaves, {name: s.shape[:-1] for name, s in logits.items()})
+        paths = [*targets, *(target.bias for target in targets.values() if target.bias)]
+        weights = flatten(params).pick(paths, "params")
+
+        def clipped(steps: dict[str, jax.Array]) -> dict[str, jax.Array]:
+            tables = {n: _shares(s, heads[n].groups, tau, share) for n, s in logits.items()}
+            factors = {}
+            for path, target in targets.items():
+                factors[path] = _factors(tables[target.layer], target)
+                if target.bias:
+                    factors[target.bias] = _for_bias(factors[path], target, steps[target.bias])
+            return {path: _scaled(steps[path], weights[path], f) for path, f in factors.items()}
+
         largest = jnp.stack([s.max() for s in logits.values()]).max()
+        due = (state.count >= start) & ((state.count - start) % period == 0)
+        # Not `largest > tau`: a NaN must reach the weights, where it is seen.
+        steps = jax.lax.cond(due & ~(largest <= tau), clipped, dict, leaves.pick(paths, "updates"))
         count = jnp.asarray(optax.safe_increment(state.count))
-        return leaves.replace(changes), QKClipState(count, largest)
+        return leaves.replace(steps), QKClipState(count, largest)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _steps(name: str, value: ArrayLike, minimum: int) -> Any:
-    if isinstance(value, jax.Array):
-        return value.astype(jnp.int32)
-    return whole_number(name, value, minimum)
-
-
-def _kernels(heads: Mapping[str, Heads], paths: list[str]) -> dict[str, tuple[str, Projection]]:
-    """The layer and projection that each clipped kernel belongs to."""
-    kernels: dict[str, tuple[str, Projection]] = {}
-    for name, layer in heads.items():
-        for projection in layer.projections:
-            found = matching(projection.pattern, paths)
-            if len(found) > 1:
-                raise ValueError(
-                    f"qk_clip: {projection.pattern!r} must match one kernel, but matches {found}. "
-                    "Give each unscanned layer its own name; biases are found without a pattern."
-                )
-            if found[0] in kernels:
-                raise ValueError(
-                    f"qk_clip: {found[0]!r} is named twice. For a fused kernel use mx.Heads.fused."
-                )
-            kernels[found[0]] = name, projection
-    return kernels
+def _steps(name: str, value: ArrayLike, hint: Any) -> Any:
+    return value.astype(jnp.int32) if isinstance(value, jax.Array) else check(name, value, hint)
 
 
 def _statistics(heads: Mapping[str, Heads], max_logits: Any) -> dict[str, jax.Array]:
@@ -145,28 +135,22 @@ def _shares(logits: jax.Array, groups: int, tau: Any, alpha: Any) -> jax.Array:
     return jnp.stack([gamma**power for power in (alpha, 1 - alpha, 0.5, 1.0, 0.0)], axis=-1)
 
 
-def _factors(
-    table: jax.Array,
-    projection: Projection,
-    kernel: str,
-    shapes: dict[str, Shape],
-    outputs_first: bool | None,
-) -> dict[str, jax.Array]:
-    """The factors of a kernel and of its bias, broadcastable against them."""
-    if outputs_first is None:
-        outputs_first = stores_outputs_first(kernel, shapes)
-    shape, stack = shapes[kernel], table.shape[:-2]
-    outputs = shape[len(stack) : -1] if outputs_first else shape[len(stack) + 1 :]
-    widths, groups, shares = np.array(projection.pieces).T
-    if shape[: len(stack)] != stack or math.prod(outputs) != widths.sum():
-        raise ValueError(
-            f"qk_clip: leaf {kernel!r} of shape {shape} does not hold {widths.sum()} outputs under "
-            f"the stack axes {stack} of its max_logits. Check its mx.Heads, kv_heads included; a "
-            "scanned stack needs [layers, heads] logits."
-        )
-    per_output = jnp.repeat(table[..., groups, shares], widths, axis=-1)
-    per_output = per_output.reshape(*stack, *outputs)
-    factors = {kernel: jnp.expand_dims(per_output, -1 if outputs_first else len(stack))}
-    if bias := bias_of(kernel, shapes):
-        factors[bias] = per_output.reshape(shapes[bias])
-    return factors
+def _factors(table: jax.Array, target: Target) -> jax.Array:
+    """The factor of each of a kernel's outputs, broadcastable against it."""
+    widths, groups, shares = np.array(target.pieces).T
+    return jnp.repeat(table[..., groups, shares], widths, axis=-1).reshape(target.shape)
+
+
+def _for_bias(factors: jax.Array, target: Target, bias: jax.Array) -> jax.Array:
+    """A kernel's factors in its bias's shape. A scan's axis has the same place in both."""
+    front = range(len(target.stack_axes))
+    outputs = [size for axis, size in enumerate(bias.shape) if axis not in target.stack_axes]
+    stack = [target.shape[axis] for axis in target.stack_axes]
+    return jnp.moveaxis(factors.reshape(*stack, *outputs), front, target.stack_axes)
+
+
+@jax.jit
+def _scaled(step: jax.Array, weight: jax.Array, factor: jax.Array) -> jax.Array:
+    """`factor·(weight + step) − weight`, in a form that is exactly `step` where `factor` is 1."""
+    shrunk = unfused((factor - 1) * weight.astype(jnp.float32))
+    return (unfused(factor * step.astype(jnp.float32)) + shrunk).astype(step.dtype)

@@ -1,5 +1,7 @@
 """Stock models are routed correctly with no layout; what is unclear is an error."""
 
+import re
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -191,11 +193,12 @@ def test_equinox_modules():
         "mix/output_proj/weight": (1, 16, 16),
         "many/weight": (3, 16, 24),
     }
+    params = params.many
     mask = jax.tree.map(lambda _: False, params)  # A module of booleans, and so callable.
     tx = mx.muon(1.0, scale="spectral", weight_decay=0.1, weight_decay_mask=mask)
     updates, _ = jax.jit(tx.update)(params, tx.init(params), params)
-    wanted = truth.muon_step(np.asarray(params.many.weight), mx.Matrix(-1, -2), "spectral")
-    assert truth.error(updates.many.weight, -wanted) < 0.01
+    wanted = truth.muon_step(np.asarray(params.weight), mx.Matrix(-1, -2), "spectral")
+    assert truth.error(updates.weight, -wanted) < 0.01
 
 
 @pytest.mark.parametrize(
@@ -342,16 +345,23 @@ def test_stacks_and_experts():
         shapes(Embed_0__embedding=(32, 8), Dense_0__kernel=(8, 32), Dense_1__kernel=(32, 32)),
     ],
 )
-def test_what_cannot_be_told_apart_is_an_error_with_a_rule_that_works(params):
+def test_what_cannot_be_told_apart_is_an_error_whose_readings_give_what_it_says(params):
     with pytest.raises(ValueError, match="do not settle") as raised:
         mx.muon(0.1).init(params)
-    pasted = {"mx": mx}
-    exec(str(raised.value).split("\n\n")[1], pasted)
-    found = matrices(params, pasted["layout"])
-    assert all((path in found) == (rule is not mx.AUX) for path, rule in pasted["layout"].items())
+    entries = [entry.splitlines() for entry in str(raised.value).split("\n\n")[1:]]
+    paths = [title.split('"')[1] for title, *_ in entries]
+    for path, (_, *choices) in zip(paths, entries, strict=True):
+        assert len(choices) > 1
+        assert choices[-1].split()[0] == "mx.AUX"
+        for choice in choices[:-1]:
+            rule, blocks = choice.strip().split("  ", 1)
+            layout = dict.fromkeys(paths, mx.AUX) | {path: eval(rule)}
+            assert f" {blocks.strip()} " in mx.describe(params, layout)
 
 
-def test_like_layers_share_a_proposed_rule():
-    params = shapes(**{f"layer_{i}/attn/q_einsum/w": (4, 16, 8) for i in range(12)})
-    with pytest.raises(ValueError, match=r'{\n    "layer_\*/attn/q_einsum/w": [^"]*$'):
+def test_like_layers_share_their_readings_and_none_is_absurd():
+    params = shapes(**{f"layer_{i}/mix/w": (4096, 32, 32, 128) for i in range(12)})
+    with pytest.raises(ValueError, match=r'^[^"]*"layer_\*/mix/w" of shape [^"]*$') as raised:
         matrices(params)
+    assert "mx.Matrix(in_axes=0, out_axes=(2, 3))" in str(raised.value)
+    assert max(map(int, re.findall(r"(\d+) of \d+×", str(raised.value)))) == 32

@@ -1,0 +1,117 @@
+"""What the user is told when a leaf cannot be settled, or when a rule looks like a mistake."""
+
+import collections
+import fnmatch
+import glob
+import math
+import re
+import warnings
+from collections.abc import Iterator
+
+from muon_optax.layout import names
+from muon_optax.layout.blocks import Blocks
+from muon_optax.layout.rules import Kind, Matrix, Reading, Shape
+
+_MOST_EXPERTS = 1024  # A longer axis that outgrows its matrices is taken for a model's width.
+_MOST_OBLONG = 8192  # The most that one side of a block with several axes exceeds the other.
+_MOST_SHOWN = 8
+
+
+def unsettled_error(kinds: dict[str, Kind], shapes: dict[str, Shape]) -> ValueError:
+    """Lists each leaf's plausible readings, and prefers none. Like layers share one entry."""
+    groups = collections.defaultdict(list)
+    for path, kind in kinds.items():
+        groups[re.sub(r"\d+", "*", glob.escape(path)), shapes[path], kind].append(path)
+    entries = []
+    for (pattern, shape, kind), paths in groups.items():
+        exact = len(paths) > 1 and fnmatch.filter(shapes, pattern) == paths
+        keys = [pattern] if exact else [glob.escape(path) for path in paths]
+        more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
+        title = ", ".join(f'"{key}"' for key in keys[:3]) + f"{more} of shape {list(shape)}"
+        entries.append("\n".join([title, *_choices(paths[0], shape, kind)]))
+    if len(entries) > 3 * _MOST_SHOWN:
+        entries[3 * _MOST_SHOWN :] = [f"and {len(entries) - 3 * _MOST_SHOWN} more."]
+    return ValueError(
+        "Names and shapes do not settle what these leaves are. For each, see how the model uses "
+        "it, and put the reading that matches in the layout, as {pattern: rule}, or in the rules "
+        "of mx.layout_of or mx.Preset. Axes that count layers or experts are neither inputs nor "
+        "outputs.\n\n" + "\n\n".join(entries)
+    )
+
+
+def warn_of_literal_reading(doubt: ValueError) -> None:
+    """Says that leaves which a family's conventions leave open were read without them."""
+    warnings.warn(f"{doubt}\n\nUntil then they are read as mx.describe shows.", stacklevel=2)
+
+
+def _choices(path: str, shape: Shape, kind: Kind) -> list[str]:
+    other = "the output head" if kind is Kind.HEAD_OR_HIDDEN else "no hidden matrix"
+    matrices = list(dict.fromkeys(_readings(path, shape)))
+    rows = [(_spelled(m), Blocks.of(path, shape, m).summary()) for m in matrices[:_MOST_SHOWN]]
+    rows.append(("mx.AUX", f"Adam, if it is {other}"))
+    width = max(len(rule) for rule, _ in rows)
+    return [f"    {rule.ljust(width)}  {blocks}" for rule, blocks in rows]
+
+
+def _readings(path: str, shape: Shape) -> Iterator[Matrix]:
+    """The plausible ways in which libraries lay out a leaf of this shape, fewest blocks first."""
+    every = range(len(shape))
+    for stack in ((), (0,), (1,), (0, 1), (0, 1, 2)):
+        axes = [axis for axis in every if axis not in stack]
+        cuts = [(axes[:n], axes[n:]) for n in sorted({1, len(axes) - 1}) if 0 < n < len(axes)]
+        if names.suggests_outputs_first(path):
+            cuts = [cut[::-1] for cut in cuts]
+        if len(axes) == 3 and shape[axes[1]] == max(shape):  # [heads, width, dim]
+            cuts.append(([axes[1]], axes[::2]))
+        for ins, outs in cuts:
+            blocks = Blocks.of(path, shape, Matrix(ins, outs))
+            longest = max(shape[axis] for axis in axes)
+            if all(shape[a] <= longest for a in stack if a < len(shape)) and not _oddity(blocks):
+                yield Matrix(ins, outs)
+
+
+def _spelled(matrix: Matrix) -> str:
+    return f"mx.Matrix(in_axes={matrix.in_axes}, out_axes={matrix.out_axes})"
+
+
+def _oddity(blocks: Blocks) -> bool:
+    """Whether blocks look, on their own, like no layer of any model."""
+    short, long = sorted((blocks.fan_in, math.prod(blocks.shape[a] for a in blocks.out_axes)))
+    stack = max((blocks.shape[axis] for axis in blocks.batch_axes), default=0)
+    crumbs = stack > max(long, _MOST_EXPERTS // 8) or stack > max(short, _MOST_EXPERTS)
+    merged = len(blocks.in_axes + blocks.out_axes) > 2 and long > _MOST_OBLONG * short
+    return crumbs or merged
+
+
+def warn_of_odd_rules(
+    rules: dict[str, Matrix], shapes: dict[str, Shape], readings: dict[str, Reading]
+) -> None:
+    """Warns of rules whose blocks are implausible. They are still followed."""
+    lines = []
+    for path, rule in rules.items():
+        shape, reading = shapes[path], readings[path]
+        if len(shape) < 3:
+            continue
+        blocks = Blocks.of(path, shape, Matrix(rule.in_axes, rule.out_axes))
+        own = Blocks.of(path, shape, reading.matrix) if reading.matrix else None
+        if own and own.batch_axes == blocks.batch_axes:
+            continue
+        if _oddity(blocks) or (own and _contradicts(blocks, own)):
+            advice = f"; {_spelled(own.matrix)} gives {own.summary()}" if own else ""
+            lines.append(f"    {path!r} of shape {list(shape)}: {blocks.summary()}{advice}")
+    if lines:
+        more = [f"    and {len(lines) - _MOST_SHOWN} more"] if len(lines) > _MOST_SHOWN else []
+        warnings.warn(
+            "The layout's rules give implausible blocks. Check their in_axes and out_axes:\n"
+            + "\n".join(lines[:_MOST_SHOWN] + more),
+            stacklevel=2,
+        )
+
+
+def _contradicts(blocks: Blocks, own: Blocks) -> bool:
+    """Whether a rule stacks over what the tree shows to be all of one side: the width, say.
+
+    Stacking over the heads, which are part of a side, is a choice and no mistake.
+    """
+    sides = (side for side in (own.in_axes, own.out_axes) if len(side) == 1)
+    return any(axis in blocks.batch_axes and blocks.shape[axis] > 1 for (axis,) in sides)

@@ -1,0 +1,35 @@
+"""The conventions of model families and of the libraries that they are written in.
+
+Every family is tried on every tree, and speaks only of the leaves that it recognizes, so a model
+may mix them. To add one, write a file with a `FAMILY`, and list it here.
+"""
+
+from muon_optax.layout.presets import (
+    big_vision,
+    equinox,
+    gemma,
+    haiku,
+    huggingface,
+    keras,
+    levanter,
+    lora,
+    maxtext,
+    penzai,
+)
+from muon_optax.layout.presets.family import Family
+
+# Where two speak of one leaf, the later wins: an adapter may sit in any model.
+FAMILIES: dict[str, Family] = {
+    "flax": Family(),  # The readers' own conventions are Flax's.
+    "big_vision": big_vision.FAMILY,
+    "equinox": equinox.FAMILY,
+    "gemma": gemma.FAMILY,
+    "haiku": haiku.FAMILY,
+    "huggingface": huggingface.FAMILY,
+    "keras": keras.FAMILY,
+    "levanter": levanter.FAMILY,
+    "haliax": Family(order=levanter.FAMILY.order),
+    "maxtext": maxtext.FAMILY,
+    "penzai": penzai.FAMILY,
+    "qwix": lora.FAMILY,
+}

@@ -1,0 +1,31 @@
+"""Haiku. Its weights are `w` and `[in, out]`, in modules that are named for their classes."""
+
+import re
+from typing import Any
+
+from muon_optax.layout.outline import Outline
+from muon_optax.layout.presets.family import Family
+from muon_optax.layout.rules import Kind, Matrix, Reading
+
+
+def _rename(path: str, nodes: dict[str, Any]) -> str:
+    """A `~` or a `~method` in a name says which method made a module, and is no module itself."""
+    return re.sub(r"(?<![^/])~\w*/", "", path)
+
+
+def _read(outline: Outline) -> dict[str, Reading]:
+    """A transposed convolution is `[*window, out, in]`."""
+    found = {}
+    for name in outline.shapes:
+        if match := re.search(r"conv(\d)_d_transpose(_\d+)?/w$", name):
+            rank = int(match[1]) + 2
+            if len(outline.shapes[name]) >= rank:
+                found[name] = Reading(Kind.HIDDEN, Matrix((*range(-rank, -2), -1), -2))
+    return found
+
+
+FAMILY = Family(
+    rename=_rename,
+    read=_read,
+    gates={r"lstm(_\d+)?/linear/w": 4, r"gru(_\d+)?/w_[ih]": 3},
+)
