@@ -184,7 +184,8 @@ class EquinoxModel(eqx.Module):
 
 
 def test_equinox_modules():
-    params = eqx.filter(EquinoxModel(jax.random.key(0)), eqx.is_inexact_array)
+    model = eqx.filter_eval_shape(EquinoxModel, jax.random.key(0))
+    params = eqx.filter(model, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
     assert matrices(params) == {
         "first/weight": (1, 12, 8),
         "mix/query_proj/weight": (1, 16, 6),
@@ -193,7 +194,7 @@ def test_equinox_modules():
         "mix/output_proj/weight": (1, 16, 16),
         "many/weight": (3, 16, 24),
     }
-    params = params.many
+    params = jax.tree.map(lambda leaf: truth.normal(leaf.shape), params.many)
     mask = jax.tree.map(lambda _: False, params)  # A module of booleans, and so callable.
     tx = mx.muon(1.0, scale="spectral", weight_decay=0.1, weight_decay_mask=mask)
     updates, _ = jax.jit(tx.update)(params, tx.init(params), params)
@@ -341,7 +342,7 @@ def test_stacks_and_experts():
         shapes(layers__0__qkv__kernel=(16, 4, 8)),
         shapes(layers_0__qkv__kernel=(16, 4, 8)),
         shapes(layers__wi__kernel=(16, 3, 40), layers__wo__kernel=(40, 3, 16)),
-        shapes(layers__qkv__kernel=(3, 16, 4, 8), layers__norm__scale=(3, 16)),
+        shapes(layers__mix__kernel=(3, 16, 4, 8), layers__norm__scale=(3, 16)),
         shapes(Embed_0__embedding=(32, 8), Dense_0__kernel=(8, 32), Dense_1__kernel=(32, 32)),
     ],
 )
