@@ -84,6 +84,7 @@ class Blocks:
 _SCALES: dict[str, Callable[[int, int], float]] = {
     "match_rms_adamw": lambda fan_in, fan_out: 0.2 * math.sqrt(max(fan_in, fan_out)),
     "neobert": lambda fan_in, fan_out: 0.4 * math.sqrt(max(fan_in, fan_out)),
+    "deepseek_v4": lambda fan_in, fan_out: 0.18 * math.sqrt(max(fan_in, fan_out)),
     "muon_reference": lambda fan_in, fan_out: math.sqrt(max(1, fan_out / fan_in)),
     "spectral": lambda fan_in, fan_out: math.sqrt(fan_out / fan_in),
     "none": lambda fan_in, fan_out: 1.0,
