@@ -2,7 +2,7 @@
 
 import dataclasses
 import sysconfig
-from typing import Annotated
+from typing import Annotated, Literal
 
 from muon_optax._common.checks import (
     NonNegativeInt,
@@ -28,13 +28,20 @@ class Source:
         split: The split of a Hub dataset or folder.
         revision: A Hub branch, tag or commit. It is pinned to a commit at first open.
         data_files: Glob patterns inside the dataset or folder, in place of config and split.
-        column: The column of text or token ids. By default it is the first present of ``text``,
-            ``input_ids``, ``tokens`` and ``content``, in any case.
+        column: The column of text, token ids or chats. By default it is the first present of
+            ``text``, ``input_ids``, ``tokens``, ``content``, ``messages`` and ``completion``, in
+            any case. ``completion`` goes with ``prompt``, and token ids with ``labels``.
         weight: The source's share of the training tokens, relative to the other weights.
         exclude: Glob patterns of files and folders to leave out, at any depth.
         format: How to read the files.
         max_bad_rows: How many malformed rows each reader may leave out of an epoch. Each is
             logged with its file and line. It may be raised on a resume.
+        prompt_column: The column of prompts, to which ``column`` holds the completions.
+        loss_on: ``"answers"`` scores only the assistant's turns, completions, and labels other
+            than -100. ``"all"`` scores every token, and ignores a ``labels`` column.
+        packing: ``"split"`` fills every sequence, and cuts documents at its end. ``"whole"`` cuts
+            only those longer than a sequence, and pads. ``"rows"`` makes each row of token ids one
+            sequence. The default is whole for rows that have answers, and split for others.
     """
 
     path: str | tuple[str, ...]
@@ -47,6 +54,9 @@ class Source:
     exclude: tuple[str, ...] = ()
     format: FileFormat = FileFormat()  # noqa: RUF009 (frozen)
     max_bad_rows: NonNegativeInt = 0
+    prompt_column: str | None = None
+    loss_on: Literal["answers", "all"] = "answers"
+    packing: Literal["split", "whole", "rows"] | None = None
 
     def __post_init__(self) -> None:
         # A lone pattern would be taken letter by letter, and exclude nothing.

@@ -3,6 +3,14 @@
 A format is one module with a ``Reader`` subclass under ``@register``, and its name below.
 """
 
-from muon_optax.data.formats import arrow, delimited, json_values, parquet, text
+from muon_optax.data.formats import (
+    array_record,
+    arrow,
+    delimited,
+    json_values,
+    parquet,
+    shards,
+    text,
+)
 
-__all__ = ["arrow", "delimited", "json_values", "parquet", "text"]
+__all__ = ["array_record", "arrow", "delimited", "json_values", "parquet", "shards", "text"]

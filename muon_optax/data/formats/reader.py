@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, ClassVar, Literal, TypeVar
 
 from muon_optax._common.checks import (
+    PositiveInt,
     check,
     check_fields,
 )
@@ -47,8 +48,8 @@ class FileFormat:
     """How to read files, where their names and contents do not settle it.
 
     Attributes:
-        kind: "text", "jsonl", "json", "csv", "tsv", "parquet" or "arrow", for every file,
-            whatever its extension.
+        kind: "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "bin", "npy" or
+            "arrayrecord", for every file, whatever its extension.
         sample_by: What a row of a text file is: a "line" (the default), a "paragraph" or the
             whole "document".
         encoding: The encoding of files that are neither UTF-8 nor marked by a BOM.
@@ -56,6 +57,10 @@ class FileFormat:
         quoted: Whether ``"`` quotes CSV fields. If not, it is an ordinary character. Where a
             TSV reads well both ways, ``True`` stops with an error, and ``"always"`` does not.
         field: The key under which a JSON file holds its list of rows.
+        dtype: The type of token ids in a file that has no header. The default is "uint16".
+        row_length: The tokens in each row of a flat file whose rows are already packed.
+        records: What an ArrayRecord's records are: a ``tf.train.Example`` (the default), "json",
+            "text", or "tokens" of ``dtype`` (the default if that is set).
 
     Example:
         ``HFStream("notes/*.md", format=FileFormat(kind="text", sample_by="document"))``
@@ -67,6 +72,9 @@ class FileFormat:
     delimiter: str | None = None
     quoted: bool | Literal["always"] = True
     field: str | None = None
+    dtype: Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"] | None = None
+    row_length: PositiveInt | None = None
+    records: Literal["example", "json", "text", "tokens"] | None = None
 
     def __post_init__(self) -> None:
         check_fields(self, DataError)

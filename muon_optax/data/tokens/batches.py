@@ -1,5 +1,6 @@
 """``token_batches``: packed batches for a language model, and the state that resumes them."""
 
+import dataclasses
 import json
 import logging
 from collections.abc import Sequence
@@ -25,10 +26,12 @@ from muon_optax.data.stream.state import (
     damage_reported,
     make_state,
 )
-from muon_optax.data.tokens.grain_adapter import MisfitError, Prefetcher, skipped_rows
+from muon_optax.data.tokens.grain_adapter import Prefetcher
 from muon_optax.data.tokens.objectives import OBJECTIVES, ObjectiveOptions
-from muon_optax.data.tokens.pipeline import Pipeline
+from muon_optax.data.tokens.phases import carry_over
+from muon_optax.data.tokens.pipeline import Pipeline, Places
 from muon_optax.data.tokens.placement import place
+from muon_optax.data.tokens.places import ReaderPlace, read_place
 from muon_optax.data.tokens.tokenizer import Tokenizer, load_tokenizer
 
 _KIND = "token_batches"
@@ -58,7 +61,9 @@ def token_batches(
     number of hosts.
 
     An iterator's ``get_state()`` is JSON that describes the last batch it returned. After an error
-    it stays there, so it can be asked again. ``skipped_rows`` counts the empty rows that it met.
+    it stays there, so it can be asked again. ``set_state(state)`` resumes the same run, and
+    ``continue_from(state)`` begins a phase with other settings in which no data repeats.
+    ``skipped_rows`` and ``replaced_characters`` count what it left out and repaired.
 
     Args:
         recipe: The data.
@@ -73,7 +78,13 @@ def token_batches(
             reads the rows that its devices hold.
         host: Without a sharding, batches are this host's rows, as NumPy arrays.
         hosts: The number of hosts.
-        tokenizer: One that is already loaded, in place of the recipe's.
+        tokenizer: One that is already loaded, in place of the recipe's tokenizer and template.
+
+    Raises:
+        DataError: If an argument is wrong, or a local source does not exist.
+
+    Example:
+        ``next(iter(token_batches(stdlib_recipe(), batch_size=8, seq_len=128)))``
     """
     batch_size = check("batch_size", batch_size, PositiveInt, DataError)
     seq_len = check("seq_len", seq_len, PositiveInt, DataError)
@@ -126,30 +137,37 @@ class _TokenBatches(grain.IterDataset[dict[str, Any]]):
 class _BatchIterator(grain.DatasetIterator[dict[str, Any]]):
     """Holds the position of the last batch returned, and threads that run ahead of it.
 
-    An error leaves Grain's shuffle and packer half filled. So the threads are thrown away, and
-    the next call starts new ones from the position.
+    An error leaves windows half filled. So the threads are thrown away, and the next call starts
+    new ones from the position.
     """
 
     def __init__(self, pipeline: Pipeline, resolvers: Sequence[Resolver]) -> None:
         super().__init__()
-        self._pipeline, self._resolvers = pipeline, resolvers
+        self._asked = self._pipeline = pipeline  # A state may add to what was asked for.
+        self._resolvers = resolvers
         self._catalogs: list[Catalog] = []
-        # One value, so that an interrupt cannot part the step from the readers' JSON states.
-        self._position: tuple[int, list[str] | None] = (0, None)
+        # One value, so that an interrupt cannot part the step from the readers' places.
+        self._position: tuple[int, Places] = (0, pipeline.start)
         self._running: Prefetcher | None = None
+        self._ended = False
 
     @property
     def skipped_rows(self) -> int:
-        """How many empty rows this host's readers have met."""
-        return sum(map(skipped_rows, self._states() or ()))
+        """How many rows with nothing to learn from this host's readers have met."""
+        return sum(place.skipped for reader in self._position[1]() for place in reader.sources)
+
+    @property
+    def replaced_characters(self) -> int:
+        """How many halves of surrogate pairs this host's readers have replaced with U+FFFD."""
+        return sum(place.replaced for reader in self._position[1]() for place in reader.sources)
 
     def __next__(self) -> dict[str, Any]:
         step = self._position[0]
         try:
             self.start_prefetch()
             assert self._running is not None
-            batch, texts = self._running.next()
-            self._position = (step + 1, texts)
+            batch, places = next(self._running)
+            self._position = (step + 1, places)
         except BaseException as error:
             self._halt()
             if isinstance(error, StopIteration) and step == 0:
@@ -159,49 +177,71 @@ class _BatchIterator(grain.DatasetIterator[dict[str, Any]]):
 
     def start_prefetch(self) -> None:
         """Starts reading now, so that the first batch is made while the model compiles."""
-        self._assert_not_closed()
+        if self._ended:
+            raise ValueError("The iterator is closed.")
         if self._running is None:
-            self._running = self._pipeline.prefetcher(self._opened(), self._states())
+            self._running = self._pipeline.prefetcher(self._opened(), self._position[1]())
             self._running.start(owner=self)
 
     def get_state(self) -> State:
-        step, texts = self._position
-        texts = texts or self._pipeline.checked_states(self._opened(), None)
-        own = zip(self._pipeline.own_readers, texts, strict=True)
-        readers = {str(reader): json.loads(text) for reader, text in own}
+        step, places = self._position
+        own = zip(self._pipeline.own_readers, places(), strict=True)
+        # Through JSON, so that a state equals itself once it has been stored and read back.
+        readers = json.loads(json.dumps(dict(own), default=vars))
         settings = self._pipeline.settings(self._opened())
-        return make_state(_KIND, settings, grain=grain.__version__, step=step, readers=readers)
+        names = [source.name for source in self._pipeline.sources]
+        return make_state(_KIND, settings, step=step, names=names, readers=readers)
 
     def set_state(self, state: State) -> None:
         check_header(state, _KIND, "readers")
         (step,) = check_counts(state, "step")
         with damage_reported():
-            saved = [source["data"] for source in state["settings"]["sources"]]
+            settings = state["settings"]
+            saved = [source["data"] for source in settings["sources"]]
         if len(saved) != len(self._resolvers):
             raise StateError(
                 f"The state is of {len(saved)} sources, and the recipe has {len(self._resolvers)}."
             )
+        shares = check_counts(settings, "shares")[0] if "shares" in settings else None
+        first_rules = "start_id" not in settings
+        pipeline = dataclasses.replace(
+            self._asked, inherited_shares=shares, first_rules=first_rules
+        )
         catalogs = [r.catalog_for(data) for r, data in zip(self._resolvers, saved, strict=True)]
-        check_settings(state["settings"], self._pipeline.settings(catalogs))
-        _check_readers(state["readers"], self._pipeline.own_readers)
-        states = [state["readers"][str(reader)] for reader in self._pipeline.own_readers]
-        try:
-            texts = self._pipeline.checked_states(catalogs, states)
-        except MisfitError as error:
-            raise _misfit(error, state.get("grain")) from error
-        self._halt()
-        self._catalogs, self._position = catalogs, (step, texts)
+        check_settings(settings, pipeline.settings(catalogs))
+        _check_readers(state["readers"], pipeline.own_readers)
+        self._move(pipeline, catalogs, [read_place(state, r) for r in pipeline.own_readers], step)
+
+    def continue_from(self, state: State) -> None:
+        """Begins a new phase, at step 0, after the data that another run has seen.
+
+        The recipe, batch size, sequence length and seed may all differ from that run's. A source
+        with the same files and column goes on with exactly the tokens that its epoch had left, and
+        a new source starts at its beginning. A warning names any that cannot keep its place.
+
+        Args:
+            state: A training state with all of its readers, as ``merge_states`` gives it.
+        """
+        state = merge_states([state])
+        with damage_reported():
+            if state["settings"]["evaluation"] or self._asked.evaluation:
+                raise StateError("Only training goes on in a new phase. Evaluation starts afresh.")
+            self._move(*carry_over(state, self._asked, self._resolvers), step=0)
 
     def close(self) -> None:
         self._halt()
+        self._ended = True
         super().close()
 
     def __del__(self) -> None:
         """Grain would close here and wait for the threads; the prefetcher does so more safely."""
 
-    def _states(self) -> list[State] | None:
-        texts = self._position[1]
-        return None if texts is None else list(map(json.loads, texts))
+    def _move(
+        self, pipeline: Pipeline, catalogs: list[Catalog], places: list[ReaderPlace], step: int
+    ) -> None:
+        pipeline.check(catalogs, places)
+        self._halt()
+        self._pipeline, self._catalogs, self._position = pipeline, catalogs, (step, places.copy)
 
     def _opened(self) -> list[Catalog]:
         self._catalogs = self._catalogs or [resolver.catalog() for resolver in self._resolvers]
@@ -219,12 +259,3 @@ def _check_readers(saved: State, needed: Sequence[int]) -> None:
             f"The state lacks readers {missing}, which another host ran. Pass every host's state "
             "to merge_states, and resume from the result."
         )
-
-
-def _misfit(error: MisfitError, saved_with: str | None) -> StateError:
-    if saved_with in (None, grain.__version__):
-        return StateError(f"The state is damaged: {error}.")
-    return StateError(
-        f"The state was saved with Grain {saved_with}, and Grain {grain.__version__} lays states "
-        f"out differently: {error}. To resume, install grain=={saved_with}."
-    )

@@ -1,109 +1,54 @@
-"""All that rests on Grain's experimental stages, or on how Grain lays out its states.
-
-When a Grain release moves either, this is the file to change.
-"""
+"""What the pipeline asks of Grain: its pattern of mixing, and its prefetching threads."""
 
 import atexit
-import json
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import grain
 import numpy as np
 
-from muon_optax.data.stream.shares import shuffled
-from muon_optax.data.stream.state import State
-
-Arrays = dict[str, np.ndarray]
-
 _DEVICE_BATCHES = 2
+_PATTERN_BLOCK = 2**8
 
 
-class FromFactory(grain.IterDataset[Any]):
-    """The dataset whose iterators ``make`` returns."""
+def mixing_pattern(weights: Sequence[float]) -> Callable[[int, int], np.ndarray]:
+    """A function that gives the sources of ``count`` turns from ``start``, evenly by weight."""
+    if len(weights) == 1:
+        return lambda start, count: np.zeros(count, np.int64)
+    numbers = [grain.MapDataset.source([number]).repeat() for number in range(len(weights))]
+    pattern = grain.MapDataset.mix(numbers, list(weights))
 
-    def __init__(self, make: Callable[[], grain.DatasetIterator[Any]]) -> None:
-        super().__init__()
-        self._make = make
+    @functools.lru_cache(2**10)  # All readers go through the same turns, at about the same time.
+    def block(number: int) -> np.ndarray:
+        return np.array([pattern[number * _PATTERN_BLOCK + i] for i in range(_PATTERN_BLOCK)])
 
-    def __iter__(self) -> grain.DatasetIterator[Any]:
-        return self._make()
+    def turns(start: int, count: int) -> np.ndarray:
+        first, skip = divmod(start, _PATTERN_BLOCK)
+        blocks = range(first, (start + count - 1) // _PATTERN_BLOCK + 1)
+        return np.concatenate([block(number) for number in blocks])[skip : skip + count]
 
-
-def pack_and_shuffle(
-    documents: grain.DatasetIterator[Arrays],
-    lengths: dict[str, int],
-    window: int,
-    key: tuple[int, ...],
-) -> grain.DatasetIterator[Arrays]:
-    """Documents laid end to end, cut to ``lengths``, and shuffled ``window`` at a time."""
-    packed = grain.experimental.ConcatThenSplitIterDataset(
-        FromFactory(lambda: documents), length_struct=lengths
-    )
-    # Grain's WindowShuffleIterDataset takes some 25 ms a window, however small the window is.
-    windows = packed.batch(window, batch_fn=list).map_with_index(
-        lambda index, sequences: shuffled(sequences, *key, index + 1)
-    )
-    return grain.experimental.FlatMapIterDataset(windows, _Flatten()).__iter__()
-
-
-class _Flatten(grain.experimental.FlatMapTransform):
-    def flat_map(self, element: Sequence[Arrays]) -> Sequence[Arrays]:
-        return element
-
-
-def mix(
-    sources: Sequence[grain.DatasetIterator[Arrays]], weights: Sequence[float], start: int
-) -> grain.DatasetIterator[Arrays]:
-    """Takes from the sources by weight, from place ``start`` of the mixing pattern."""
-    mixed = grain.IterDataset.mix([FromFactory(s.__iter__) for s in sources], weights).__iter__()
-    mixed.set_state(mixed.get_state() | {"index": start})
-    return mixed
-
-
-def skipped_rows(reader_state: State) -> int:
-    """How many empty rows a reader had met when its state was taken."""
-    return sum(source["skipped"] for source in reader_state["parent"]["parents"])
-
-
-def fitted(saved: Any, fresh: Any, name: str) -> Any:
-    """A copy of an iterator's ``saved`` state, which must be laid out like a ``fresh`` one.
-
-    Grain ignores keys that it does not know. And its packer drops a document unless the tuples
-    that JSON made into lists are tuples again. Where ``fresh`` has None, anything may stand.
-    """
-    if isinstance(fresh, dict):
-        if isinstance(saved, dict) and saved.keys() == fresh.keys():
-            return {key: fitted(saved[key], fresh[key], key) for key in fresh}
-    elif isinstance(fresh, list | tuple):
-        if isinstance(saved, list | tuple) and len(saved) == len(fresh):
-            return type(fresh)(fitted(s, f, name) for s, f in zip(saved, fresh, strict=True))
-    elif fresh is None or type(saved) is type(fresh):
-        return saved
-    found, wanted = (sorted(x) if isinstance(x, dict) else x for x in (saved, fresh))
-    raise MisfitError(f"its {name} has {found!r:.200}, where a new one has {wanted!r:.200}")
-
-
-class MisfitError(Exception):
-    """A saved state is not laid out like a fresh one."""
+    return turns
 
 
 class Prefetcher:
-    """Joins the readers' next parts with ``assemble``. Readers give up once ``stop`` is set."""
+    """Runs each reader in a thread, ``ahead`` items early, and ``assemble`` over them in another.
+
+    The readers must give up once ``stop`` is set.
+    """
 
     def __init__(
         self,
-        readers: Sequence[grain.DatasetIterator[Arrays]],
-        assemble: Callable[[Sequence[Arrays]], dict[str, Any]],
+        readers: Sequence[Iterator[Any]],
+        assemble: Callable[[Sequence[Iterator[Any]]], Iterator[Any]],
         ahead: int,
         stop: threading.Event,
     ) -> None:
         prefetch = grain.experimental.ThreadPrefetchDatasetIterator
-        parts = [prefetch(_StateAsJson(reader), ahead) for reader in readers]
-        zipped = grain.experimental.ZipIterDataset([FromFactory(part.__iter__) for part in parts])
-        self._stages = [*parts, prefetch(zipped.map(assemble).__iter__(), _DEVICE_BATCHES)]
+        parts = [prefetch(_Stateless(reader), ahead) for reader in readers]
+        self._stages = [*parts, prefetch(_Stateless(assemble(parts)), _DEVICE_BATCHES)]
         self._stop, self._closing = stop, threading.Lock()
 
     def start(self, owner: object) -> None:
@@ -115,9 +60,8 @@ class Prefetcher:
         for stage in self._stages:
             stage.start_prefetch()
 
-    def next(self) -> tuple[dict[str, Any], list[str]]:
-        """A batch, and each reader's JSON state just after it, however far the threads have got."""
-        return next(self._stages[-1]), self._stages[-1].get_state()["parents"]
+    def __next__(self) -> Any:
+        return next(self._stages[-1])
 
     def close(self) -> None:
         self._stop.set()
@@ -132,14 +76,22 @@ class Prefetcher:
         threading.Thread(target=self.close, name="muon-optax-close", daemon=True).start()
 
 
-class _StateAsJson(grain.DatasetIterator[Arrays]):
-    """Each prefetching stage deep-copies the state at each batch, which is free for a string."""
+class _Stateless(grain.DatasetIterator[Any]):
+    """Items carry their own places, since a prefetching stage deep-copies its parent's state."""
 
-    def __next__(self) -> Arrays:
-        return next(self._parent)
+    def __init__(self, items: Iterator[Any]) -> None:
+        super().__init__()
+        self._items = items
+
+    def __next__(self) -> Any:
+        return next(self._items)
 
     def get_state(self) -> Any:
-        return json.dumps(self._parent.get_state())
+        return ""
 
     def set_state(self, state: Any) -> None:
         raise NotImplementedError("A prefetcher is replaced, never moved.")
+
+    def close(self) -> None:
+        self._items = iter(())  # A generator that is dropped closes its files.
+        super().close()

@@ -1,37 +1,53 @@
-"""The Grain pipeline behind ``token_batches``: readers side by side, each filling its rows."""
+"""The pipeline behind ``token_batches``: readers side by side, each filling its rows."""
 
 import dataclasses
 import functools
+import hashlib
 import json
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import grain
 import numpy as np
 
-from muon_optax._common.errors import DataError
+from muon_optax._common.errors import DataError, StateError
 from muon_optax.data.files.catalog import Catalog
 from muon_optax.data.recipe import Recipe, Source
 from muon_optax.data.stream.state import State
-from muon_optax.data.tokens.grain_adapter import Arrays, FromFactory, Prefetcher, fitted, mix
-from muon_optax.data.tokens.objectives import Holdout, Objective
+from muon_optax.data.tokens.documents import Documents
+from muon_optax.data.tokens.grain_adapter import Prefetcher, mixing_pattern
+from muon_optax.data.tokens.mixing import Stretch, in_turn, mixed
+from muon_optax.data.tokens.objectives import Objective
 from muon_optax.data.tokens.placement import HostRows
-from muon_optax.data.tokens.sequences import Packing, RoundRobin, SequenceIterator
+from muon_optax.data.tokens.places import Place, ReaderPlace, Reading, order_of
+from muon_optax.data.tokens.runs import Run, unpacked
+from muon_optax.data.tokens.sequences import Sequences, Supply
 from muon_optax.data.tokens.tokenizer import Tokenizer
 
-# Keeps the random streams of different purposes apart.
-_ORDER, _MASKS = range(2)
+# Keeps the random stream of masks apart from that of orders.
+_MASKS = 1
 # The most tokens that are read through to fill one shuffle window with held-out ones.
 _HOLDOUT_SPAN = 2**25
+# In tokens: the most that a reader hands on at once, and that all readers keep ready.
+_STRETCH, _READY = 2**17, 2**22
+
+# Gives the places of this host's readers after a batch. Few batches' places are ever asked for.
+Places = Callable[[], list[ReaderPlace]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
     """Reader ``r`` of ``R`` fills the ``r``-th run of each batch, whichever host runs it.
 
-    Evaluation has one reader, which every host runs, so all agree on the last batch unasked.
+    Each source is dealt into shares, one a reader. Evaluation has one reader, which every host
+    runs, so all agree on the last batch unasked.
+
+    Attributes:
+        inherited_shares: The number of shares, if an earlier phase fixed it. With fewer readers
+            than that, reader ``r`` takes turns among shares ``r``, ``r + R`` and so on.
+        first_rules: Whether the run began with a state of version 1, and so puts the
+            end-of-document token before every document and reads no labels.
     """
 
     recipe: Recipe
@@ -40,6 +56,8 @@ class Pipeline:
     seed: int
     evaluation: bool
     objective: Objective
+    inherited_shares: int | None = None
+    first_rules: bool = False
 
     def __post_init__(self) -> None:
         if self.batch_size % self.readers:
@@ -62,114 +80,157 @@ class Pipeline:
 
     @property
     def readers(self) -> int:
-        return 1 if self.evaluation else self.recipe.readers or math.gcd(self.batch_size, 8)
+        usual = math.gcd(self.batch_size, self.inherited_shares or 8)
+        return 1 if self.evaluation else self.recipe.readers or usual
+
+    @property
+    def shares(self) -> int:
+        return self.inherited_shares or self.readers
 
     @functools.cached_property
     def own_readers(self) -> list[int]:
         return np.unique(self.placement.rows // self._rows_each).tolist()
 
     @property
-    def _rows_each(self) -> int:
-        return self.batch_size // self.readers
+    def orders(self) -> list[tuple[int, ...]]:
+        """The key of each source's random orders."""
+        return [order_of(self.seed, number) for number in range(len(self.sources))]
 
-    @property
-    def _holdout(self) -> float:
-        return 0.0 if self.recipe.eval else self.recipe.holdout
-
-    @property
-    def _held_out(self) -> bool:
-        return self.evaluation and not self.recipe.eval
-
-    @property
-    def _window(self) -> int:
-        tokens = self.recipe.shuffle_window
-        if self._held_out:
-            tokens = min(tokens, int(self._holdout * _HOLDOUT_SPAN))
-        return max(tokens // (self.readers * self.seq_len), 1)
+    def streams(self, reader: int) -> list[tuple[int, int]]:
+        """The source and the share of each of a reader's places."""
+        if self.evaluation and not self.recipe.eval and not self.recipe.holdout:
+            return []  # All would be read, to find nothing.
+        shares = range(reader, self.shares, self.readers)
+        return [(source, share) for source in range(len(self.sources)) for share in shares]
 
     def settings(self, catalogs: Sequence[Catalog]) -> State:
         """All that a saved position depends on. The batch size and the hosts are not part of it."""
-        return {
-            "sources": [
-                {"data": catalog.describe(), "column": source.column, "weight": source.weight}
-                for source, catalog in zip(self.sources, catalogs, strict=True)
-            ],
+        settings = {
+            "sources": list(map(source_settings, self.sources, catalogs)),
             "tokenizer": self.tokenizer.fingerprint,
             "seq_len": self.seq_len,
             "readers": self.readers,
             "shuffle_window": self.recipe.shuffle_window,
-            "holdout": self._holdout,
+            "holdout": 0.0 if self.recipe.eval else self.recipe.holdout,
             "seed": self.seed,
             "evaluation": self.evaluation,
             **self.objective.settings(),
         }
+        if self.inherited_shares:
+            settings["shares"] = self.inherited_shares
+        return settings if self.first_rules else settings | framing(self.tokenizer)
 
-    def checked_states(
-        self, catalogs: Sequence[Catalog], states: Sequence[State] | None
-    ) -> list[str]:
-        """This host's readers' JSON states once set to ``states``, if given. Reads nothing."""
-        readers = self._open(catalogs, states, threading.Event())
-        return [json.dumps(reader.get_state()) for reader in readers]
+    def start(
+        self, carried: Callable[[int, int], Place | None] = lambda source, share: None
+    ) -> list[ReaderPlace]:
+        """This host's readers before their first batch, at the start or where ``carried`` says."""
 
-    def prefetcher(self, catalogs: Sequence[Catalog], states: Sequence[State] | None) -> Prefetcher:
-        """The batches that follow ``states``."""
-        filled = np.arange(self.batch_size).reshape(self.readers, -1)[self.own_readers].ravel()
-        wanted = np.searchsorted(filled, self.placement.rows)
+        def places(reader: int) -> tuple[Place, ...]:
+            return tuple(carried(i, j) or Place(self.orders[i]) for i, j in self.streams(reader))
 
-        def assemble(parts: Sequence[Arrays]) -> dict[str, Any]:
-            whole = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-            return {key: self.placement.put(rows[wanted]) for key, rows in whole.items()}
+        # Readers start at different points of the mixing pattern, so that each batch is mixed.
+        return [ReaderPlace(0, reader, places(reader)) for reader in self.own_readers]
 
+    def check(self, catalogs: Sequence[Catalog], places: Sequence[ReaderPlace]) -> None:
+        """Raises a ``StateError`` unless this host's readers can stand there. Reads nothing."""
+        for sources in self._open(catalogs, places, threading.Event()):
+            for source in sources:
+                source.check()
+
+    def prefetcher(self, catalogs: Sequence[Catalog], places: Sequence[ReaderPlace]) -> Prefetcher:
+        """The batches that follow ``places``, each with its ``Places``."""
+        stop, rows = threading.Event(), self._rows_each
+        opened = list(zip(self._open(catalogs, places, stop), places, strict=True))
+        if self.evaluation:
+            return Prefetcher([in_turn(*opened[0], rows)], self._batches, 2, stop)
+        pattern = mixing_pattern([self.sources[source].weight for source, _ in self.streams(0)])
         # A window is refilled all at once, so a window's worth of batches is kept ready.
-        ahead = 2 if self.evaluation else 2 + self._window // self._rows_each
-        stop = threading.Event()
-        return Prefetcher(self._open(catalogs, states, stop), assemble, ahead, stop)
+        ready = min(self.recipe.shuffle_window, _READY) // self.readers
+        most = max(min(_STRETCH, ready) // (rows * self.seq_len), 1)
+        readers = [mixed(sources, pattern, place, rows, most) for sources, place in opened]
+        return Prefetcher(readers, self._batches, 2 + ready // (most * rows * self.seq_len), stop)
+
+    @property
+    def _rows_each(self) -> int:
+        return self.batch_size // self.readers
 
     def _open(
-        self, catalogs: Sequence[Catalog], states: Sequence[State] | None, stop: threading.Event
-    ) -> list[grain.DatasetIterator[Arrays]]:
-        packings = [
-            Packing(
-                catalog,
-                self.objective.columns(source.column),
-                self.objective,
-                Holdout(self._holdout, self._held_out),
-                self.seq_len,
-                self._window,
-                key=(self.seed, _ORDER, i),
-                repeat=not self.evaluation,
+        self, catalogs: Sequence[Catalog], places: Sequence[ReaderPlace], stop: threading.Event
+    ) -> list[list[Sequences]]:
+        settings, supplies = self.settings(catalogs), []
+        held_out = self.evaluation and not self.recipe.eval
+        for number, (source, catalog) in enumerate(zip(self.sources, catalogs, strict=True)):
+            reading = reading_of(settings, number, self.tokenizer)
+            documents = Documents(source, self.tokenizer, reading, held_out, catalog.warn_once)
+            order = self.orders[number]
+            supplies.append(Supply(catalog, documents, order, self.shares, not self.evaluation))
+        opened = []
+        for reader, place in zip(self.own_readers, places, strict=True):
+            if len(streams := self.streams(reader)) != len(place.sources):
+                raise StateError(f"The state is damaged: reader {reader} has other sources.")
+            pairs = zip(streams, place.sources, strict=True)
+            opened.append([Sequences(supplies[i], j, at, stop) for (i, j), at in pairs])
+        return opened
+
+    def _batches(
+        self, readers: Sequence[Iterator[Stretch]]
+    ) -> Iterator[tuple[dict[str, Any], Places]]:
+        rows, own = self._rows_each, self.own_readers
+        filled = np.arange(self.batch_size).reshape(self.readers, -1)[own].ravel()
+        wanted = np.searchsorted(filled, self.placement.rows)
+
+        def parts(stretches: Iterator[Stretch]) -> Iterator[tuple[Stretch, int]]:
+            return (
+                (s, used) for s in stretches for used in range(rows, len(s.sequences) + 1, rows)
             )
-            for i, (source, catalog) in enumerate(zip(self.sources, catalogs, strict=True))
-            if self._holdout or not self._held_out  # Else all would be read, to find nothing.
-        ]
-        readers = [self._reader(packings, reader, stop).__iter__() for reader in self.own_readers]
-        if states is not None:
-            for reader, state in zip(readers, states, strict=True):
-                reader.set_state(fitted(state, reader.get_state(), "reader"))
-        return readers
 
-    def _reader(
-        self, packings: Sequence[Packing], reader: int, stop: threading.Event
-    ) -> grain.IterDataset[Arrays]:
-        def example(index: int, packed: Arrays) -> Arrays:
-            return self.objective.example(packed, (self.seed, _MASKS, reader, index))
+        def keys(now: Sequence[tuple[Stretch, int]]) -> Iterator[tuple[int, ...]]:
+            for part, row in (divmod(index, rows) for index in wanted.tolist()):
+                stretch, used = now[part]
+                count = stretch.end.count - len(stretch.sequences) + used - rows + row
+                yield self.seed, _MASKS, own[part], count
 
-        def stack(examples: Sequence[Arrays]) -> Arrays:
-            """Stacks examples, above rows of padding if evaluation has run out."""
-            shape = (self._rows_each, self.seq_len)
-            rows = {key: np.zeros(shape, first.dtype) for key, first in examples[0].items()}
-            for key, array in rows.items():
-                array[: len(examples)] = [example[key] for example in examples]
-            return rows
+        for now in zip(*map(parts, readers), strict=False):
+            sequences = Run.joined([stretch.sequences[used - rows : used] for stretch, used in now])
+            if len(wanted) < len(filled):
+                sequences = sequences[wanted]
+            batch = self.objective.batch(unpacked(sequences), keys(now))
+            placed = {key: self.placement.put(array) for key, array in batch.items()}
+            yield placed, functools.partial(_places, now)
 
-        mixed = FromFactory(lambda: self._mix(packings, reader, stop))
-        return mixed.map_with_index(example).batch(self._rows_each, batch_fn=stack)
 
-    def _mix(
-        self, packings: Sequence[Packing], reader: int, stop: threading.Event
-    ) -> grain.DatasetIterator[Arrays]:
-        sources = [SequenceIterator(packing, reader, self.readers, stop) for packing in packings]
-        if self.evaluation:
-            return RoundRobin(sources)
-        # Readers start at different points of the mixing pattern, so that each batch is mixed.
-        return mix(sources, [source.weight for source in self.sources], start=reader)
+def framing(tokenizer: Tokenizer) -> State:
+    """What a tokenizer puts around text and chats. One of the user's own may say nothing of it."""
+    templates = json.dumps(getattr(tokenizer, "chat_templates", {}), sort_keys=True)
+    return {
+        "start_id": getattr(tokenizer, "start_id", tokenizer.eos_id),
+        "chat_template": hashlib.sha256(templates.encode()).hexdigest()[:16],
+    }
+
+
+def reading_of(settings: State, source: int, tokenizer: Tokenizer) -> Reading:
+    """How a run with these settings reads one of its sources."""
+    options, tokens = settings["sources"][source], settings["shuffle_window"]
+    if settings["evaluation"] and settings["holdout"]:
+        tokens = min(tokens, int(settings["holdout"] * _HOLDOUT_SPAN))
+    sequences = tokens // (settings.get("shares", settings["readers"]) * settings["seq_len"])
+    scores_all = "start_id" not in settings or settings["mask_rate"] is not None
+    return Reading(
+        settings["seq_len"],
+        max(sequences, 1),
+        settings["holdout"],
+        settings.get("start_id", tokenizer.eos_id),
+        "all" if scores_all else options.get("loss_on", "answers"),
+        options.get("packing"),
+    )
+
+
+def source_settings(source: Source, catalog: Catalog) -> State:
+    """Options that version 1 lacked appear only if they are set."""
+    later = {key: getattr(source, key) for key in ("prompt_column", "loss_on", "packing")}
+    given = {key: value for key, value in later.items() if value != getattr(Source, key)}
+    return {"data": catalog.describe(), "column": source.column, "weight": source.weight, **given}
+
+
+def _places(now: Sequence[tuple[Stretch, int]]) -> list[ReaderPlace]:
+    return [stretch.place(used) for stretch, used in now]

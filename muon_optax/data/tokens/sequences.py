@@ -1,126 +1,158 @@
-"""One reader's sequences from one source: read, tokenize, pack and shuffle, epoch after epoch."""
+"""One share of one source as sequences: read, tokenize, pack and shuffle, epoch after epoch."""
 
 import dataclasses
 import functools
+import itertools
 import logging
 import threading
-from collections.abc import Sequence
 
-import grain
+import numpy as np
 
-from muon_optax._common.errors import DataError
+from muon_optax._common.errors import DataError, StateError
 from muon_optax.data.files.catalog import Catalog
-from muon_optax.data.formats.columns import Columns
 from muon_optax.data.stream.rows import Pass, RowIterator
-from muon_optax.data.stream.shares import deal, shuffled
+from muon_optax.data.stream.shares import deal, permutation, shuffled
 from muon_optax.data.stream.state import State
-from muon_optax.data.tokens.grain_adapter import Arrays, fitted, pack_and_shuffle
-from muon_optax.data.tokens.objectives import Holdout, Objective
+from muon_optax.data.tokens.documents import Documents
+from muon_optax.data.tokens.packing import Feed, Packer
+from muon_optax.data.tokens.places import Leftover, Place, Reading
+from muon_optax.data.tokens.runs import Run
+from muon_optax.data.tokens.shards import ShardFeed, holds_shards
 
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Packing:
-    """What decides one source's sequences. ``window`` counts one reader's sequences."""
+class Supply:
+    """What decides a source's sequences. ``order`` is the key of its epochs' random orders."""
 
     catalog: Catalog
-    columns: Columns
-    objective: Objective
-    holdout: Holdout
-    seq_len: int
-    window: int
-    key: tuple[int, ...]
+    documents: Documents
+    order: tuple[int, ...]
+    shares: int
     repeat: bool
 
+    @functools.cached_property
+    def is_shards(self) -> bool:
+        return holds_shards(self.catalog)
 
-class SequenceIterator(grain.DatasetIterator[Arrays]):
-    """Packed sequences. An epoch holds each of the reader's tokens once, and pads only its last.
 
-    Nothing is read before the first ``next``, so a resume happens in the prefetching thread.
+class Sequences:
+    """Packed sequences. An epoch holds each token of the share once.
+
+    Nothing is read before it is needed, so a resume happens in the prefetching thread.
+
+    Attributes:
+        place: Just after the last sequence taken.
     """
 
-    def __init__(self, packing: Packing, reader: int, readers: int, stop: threading.Event) -> None:
-        super().__init__()
-        self._packing, self._reader, self._readers, self._stop = packing, reader, readers, stop
-        # `borrowing` marks a reader whose own share is empty, and which reads everything instead.
-        self._state: State = {"epoch": 0, "borrowing": False, "skipped": 0, "within": None}
-        self._skipped_before = 0
-        self._open: tuple[RowIterator, grain.DatasetIterator[Arrays]] | None = None
+    def __init__(self, supply: Supply, share: int, place: Place, stop: threading.Event) -> None:
+        self._supply, self._share, self.place, self._stop = supply, share, place, stop
+        self._packer: Packer | None = None
+        self._window: Run | None = None
+        self._order = np.zeros(0, np.int64)
 
-    def __next__(self) -> Arrays:
-        while True:
-            fresh = self._open is None and self._state["within"] is None
-            rows, sequences = self._open = self._open or self._open_epoch()
-            sequence = next(sequences, None)
-            self._state["skipped"] = self._skipped_before + rows.skipped
-            if sequence is not None:
-                return sequence
-            if not self._packing.repeat:
-                raise StopIteration
-            if fresh:
-                self._borrow()
-            self._state.update(epoch=self._state["epoch"] + 1, within=None)
-            self._open = None
+    @property
+    def at_hand(self) -> int:
+        """How many sequences can be taken with no more reading."""
+        return 0 if self._window is None else len(self._order) - self.place.taken
 
-    def get_state(self) -> State:
-        return self._state | ({"within": self._open[1].get_state()} if self._open else {})
+    def check(self) -> None:
+        """Raises a ``StateError`` if the place's cursor cannot be this share's. Reads nothing."""
+        self._feed(self._supply.documents.reading, self.place.cursor)
 
-    def set_state(self, state: State) -> None:
-        self._state, self._open = state | {"within": None}, None
-        if state["within"] is not None:
-            _, fresh = self._open_epoch()
-            self._state["within"] = fitted(state["within"], fresh.get_state(), "packer")
+    def take(self, count: int) -> list[Run]:
+        """``count`` sequences, in one or more parts; fewer if the source does not repeat."""
+        parts = []
+        while count and (self.at_hand or self._refill()):
+            assert self._window is not None
+            rows = self._order[self.place.taken : self.place.taken + count]
+            parts.append(self._window[rows])
+            self.place = dataclasses.replace(self.place, taken=self.place.taken + len(rows))
+            count -= len(rows)
+        return parts
 
-    def close(self) -> None:
-        self._open = None
-        super().close()
+    def _refill(self) -> bool:
+        """Fills windows, from the one that the place names, until one has a sequence left."""
+        reading = self._supply.documents.reading
+        while not self.at_hand:
+            self._window, place = None, self.place
+            if self._packer is None:
+                self._packer = packer = self._open(reading, place.leftovers, place.offset)
+            else:
+                packer = self._packer
+                place = self._at(packer, place.window + 1)
+            before = packer.counts
+            window = packer.window(reading.window_size, reading.seq_len).sequences
+            if not place.taken:  # Else the window was counted when it was first filled.
+                skipped, replaced = (packer.counts - before).tolist()
+                totals = {"skipped": place.skipped + skipped, "replaced": place.replaced + replaced}
+                place = dataclasses.replace(place, **totals)
+            self.place = place
+            if len(window):
+                if place.taken > len(window):
+                    raise StateError("The state is damaged: it is past the end of its window.")
+                self._window, self._order = window, self._shuffled(len(window), place.window)
+            elif self._supply.repeat:
+                self._next_epoch()
+            else:
+                self.place = self._at(packer, place.window)
+                return False
+        return True
 
-    def _borrow(self) -> None:
-        name = self._packing.catalog.name
-        if self._state["borrowing"] or self._readers == 1:
-            held = ", once some are held out" if self._packing.holdout.share else ""
-            raise DataError(f"{name} has no documents to train on{held}.")
-        _log.warning("%s has no documents for reader %d, which reads all.", name, self._reader)
-        self._state["borrowing"] = True
+    def _at(self, packer: Packer, window: int) -> Place:
+        where = {"cursor": packer.cursor, "leftovers": packer.leftovers, "offset": packer.offset}
+        return dataclasses.replace(self.place, window=window, taken=0, **where)
 
-    def _open_epoch(self) -> tuple[RowIterator, grain.DatasetIterator[Arrays]]:
-        packing, epoch = self._packing, self._state["epoch"]
-        key = (*packing.key, self._reader, epoch)
-        sizes = [file.size for file in packing.catalog.files]
-        part = () if self._state["borrowing"] else (self._reader, self._readers)
-        shares = shuffled(deal(sizes, *part), *key)
-        document = functools.partial(packing.objective.document, holdout=packing.holdout)
-        rows = RowIterator(
-            Pass(packing.catalog, shares, epoch, packing.columns, self._stop, document)
+    def _next_epoch(self) -> None:
+        place, supply = self.place, self._supply
+        if place.window == 0:
+            name = supply.catalog.name
+            if place.borrowing or supply.shares == 1:
+                held = ", once some are held out" if supply.documents.reading.holdout else ""
+                raise DataError(f"{name} has no documents to train on{held}.")
+            _log.warning("%s has no documents for reader %d, which reads all.", name, self._share)
+        borrowing, self._packer = place.borrowing or place.window == 0, None
+        self.place = Place(
+            supply.order, place.epoch + 1, borrowing, skipped=place.skipped, replaced=place.replaced
         )
-        lengths = dict.fromkeys(packing.objective.features, packing.seq_len)
-        sequences = pack_and_shuffle(rows, lengths, packing.window, key)
-        if self._state["within"] is not None:
-            sequences.set_state(self._state["within"])
-        self._skipped_before = self._state["skipped"] - rows.skipped
-        return rows, sequences
 
+    def _open(self, reading: Reading, leftovers: tuple[Leftover, ...], offset: int) -> Packer:
+        """A packer ``offset`` tokens into what the place's cursor and ``leftovers`` lead to."""
+        cursor, dtype = self.place.cursor, self._supply.documents.dtype
+        if leftovers:
+            # The earlier phase's window is filled again, to find what it left unused.
+            old = leftovers[-1]
+            earlier = self._open(old.reading, leftovers[:-1], old.offset)
+            start = cursor or self._feed(reading, None).get_state()
+            window = earlier.window(old.reading.window_size, old.reading.seq_len)
+            unused = np.sort(self._shuffled(len(window.sequences), old.window)[old.taken :])
+            rest, cursor = earlier.rest_of_document()
+        packer = Packer(self._feed(reading, cursor), dtype, self._stop)
+        if leftovers:
+            packer.begin_with(itertools.chain(window.runs(unused.tolist()), rest), start, leftovers)
+        packer.skip(offset)
+        return packer
 
-class RoundRobin(grain.DatasetIterator[Arrays]):
-    """Takes from each iterator in turn until all have ended. Grain's mix stops at the first."""
+    def _feed(self, reading: Reading, cursor: State | None) -> Feed:
+        supply, place = self._supply, self.place
+        documents = dataclasses.replace(supply.documents, reading=reading)
+        part = () if place.borrowing else (self._share, supply.shares)
+        shares = shuffled(deal([file.size for file in supply.catalog.files], *part), *self._key)
+        feed: Feed
+        if supply.is_shards and reading.packing != "rows":
+            feed = ShardFeed(supply.catalog, shares, documents, self._stop)
+        else:
+            feed = RowIterator(
+                Pass(supply.catalog, shares, place.epoch, documents.columns, self._stop, documents)
+            )
+        if cursor is not None:
+            feed.set_state(cursor)
+        return feed
 
-    def __init__(self, parents: Sequence[grain.DatasetIterator[Arrays]]) -> None:
-        super().__init__(parents)
-        self._index = 0
+    def _shuffled(self, size: int, window: int) -> np.ndarray:
+        return permutation(size, *self._key, window + 1)
 
-    def __next__(self) -> Arrays:
-        for _ in self._parents:
-            parent = self._parents[self._index % len(self._parents)]
-            self._index += 1
-            if (sequence := next(parent, None)) is not None:
-                return sequence
-        raise StopIteration
-
-    def get_state(self) -> State:
-        return {"parents": [parent.get_state() for parent in self._parents], "index": self._index}
-
-    def set_state(self, state: State) -> None:
-        for parent, saved in zip(self._parents, state["parents"], strict=True):
-            parent.set_state(saved)
-        self._index = state["index"]
+    @property
+    def _key(self) -> tuple[int, ...]:
+        return (*self.place.order, self._share, self.place.epoch)

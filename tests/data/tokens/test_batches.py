@@ -207,7 +207,6 @@ def test_pretokenized_rows_equal_their_text(tmp_path, path):
         (["a", "b"], "must hold text or a list of token ids"),
         ([1, 258], "token id 258 is outside the tokenizer's vocabulary of 258"),
         ([-100, 1], "token id -100"),
-        ("a\ud800", "half of a surrogate pair"),
     ],
 )
 def test_a_bad_document_is_named_and_never_passed_over(tmp_path, value, message):

@@ -6,12 +6,11 @@ A fixture is never regenerated: a new format version adds a file beside it.
 import json
 from pathlib import Path
 
-import grain
 import pytest
 
 from muon_optax.data import Recipe, Source, StateError, token_batches
 from muon_optax.data.stream.state import VERSION
-from tests.data.helpers import take
+from tests.data.helpers import take, through_json
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 CORPUS = str(FIXTURES / "corpus" / "*")
@@ -48,26 +47,39 @@ def current_state(name):
 
 
 @pytest.mark.parametrize("name", BATCHES)
-def test_the_installed_grain_still_writes_the_stored_state(name):
-    """If not, raise the format version, and translate the older states in ``set_state``."""
+def test_the_stored_state_is_still_what_is_written(name):
+    """If not, raise the format version, and translate the older states in ``read_place``."""
     iterator, state = BATCHES[name](), current_state(name)
     take(iterator, state["step"])
-    assert iterator.get_state() == state | {"grain": grain.__version__}
+    assert iterator.get_state() == state
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_a_resumed_state_can_be_saved_and_resumed_again(stored, name):
+    state = stored[name]["state"]
+    for expected in stored[name]["next"][:6]:
+        iterator = BATCHES[name]()
+        iterator.set_state(state)
+        iterator.set_state(through_json(iterator.get_state()))
+        assert next(iterator)["inputs"].tolist() == expected
+        state = iterator.get_state()
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"),
+    ("version", "ours", "theirs"),
     [
-        ('"next_index_in_buffer"', '"index_in_buffer"'),
-        ('"stop": false', '"stop": false, "offset": 3'),
-        (', "elements_from_buffer_after_checkpoint": 1', ""),
-        ('"pairs": [7, 9]', '"pairs": [7, 9, 1]'),
-        ('"counter": 6', '"counter": [6]'),
+        (1, '"next_index_in_buffer"', '"index_in_buffer"'),
+        (1, ', "elements_from_buffer_after_checkpoint": 1', ""),
+        (1, '"counter": 6', '"counter": [6]'),
+        (1, '"pairs": [7, 9]', '"pairs": []'),
+        (2, '"taken": ', '"taken": -1, "used": '),
+        (2, '"offset": ', '"offset": -1'),
+        (2, '"shard": ', '"shard": 9'),
     ],
 )
-def test_the_layout_of_another_grain_is_refused_at_once(ours, theirs):
-    state = json.loads(json.dumps(current_state("token_batches")).replace(ours, theirs))
-    with pytest.raises(StateError, match=r"out differently: its .* install grain==0\.1\.0"):
-        batches().set_state(state | {"grain": "0.1.0"})
-    with pytest.raises(StateError, match="is damaged: its "):
-        batches().set_state(state | {"grain": grain.__version__})
+def test_a_damaged_state_is_refused_at_once(version, ours, theirs):
+    stored = json.loads((FIXTURES / f"states-v{version}.json").read_text())
+    text = json.dumps(stored["token_batches"]["state"])
+    assert ours in text
+    with pytest.raises(StateError, match="is damaged"):
+        batches().set_state(json.loads(text.replace(ours, theirs)))

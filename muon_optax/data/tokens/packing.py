@@ -1,0 +1,141 @@
+"""Documents into sequences, a shuffle window at a time.
+
+Grain's packers work a sequence at a time, which is some twenty times too slow for token shards, and
+their states cannot be carried to another sequence length.
+"""
+
+import bisect
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from muon_optax.data.files.retry import Stopped
+from muon_optax.data.stream.state import State
+from muon_optax.data.tokens.places import Leftover
+from muon_optax.data.tokens.runs import Document, Run
+
+
+class Feed(Protocol):
+    """One epoch's documents, with a cursor."""
+
+    @property
+    def skipped(self) -> int:
+        """How many empty rows lie before the cursor."""
+
+    def __next__(self) -> Document: ...
+
+    def get_state(self) -> State: ...
+
+    def set_state(self, state: State) -> None: ...
+
+
+class Window(NamedTuple):
+    """Packed sequences, and whether any run among them was to be kept whole."""
+
+    sequences: Run
+    has_whole: bool
+
+    def runs(self, rows: Sequence[int]) -> Iterator[Run]:
+        """The tokens of some rows, in rising order, with neighbours joined as they were."""
+        before = None
+        for row in rows:
+            run = self.sequences[row, : np.count_nonzero(self.sequences.marks[row])]
+            if self.has_whole:
+                yield from run.segments()
+            else:
+                yield run if before == row - 1 else run.opened()
+            before = row
+
+
+class Packer:
+    """Cuts the tokens of a feed into windows. Between them, it knows where the next one begins.
+
+    Attributes:
+        cursor: With ``leftovers`` and ``offset``, that beginning, as in a ``Place``.
+    """
+
+    def __init__(self, feed: Feed, dtype: np.dtype, stop: threading.Event) -> None:
+        self._feed, self._dtype, self._stop = feed, dtype, stop
+        self.cursor, self.offset = feed.get_state(), 0
+        self.leftovers: tuple[Leftover, ...] = ()
+        self._empty = self._replaced = 0
+        self._runs: Iterator[Run] = iter(())
+        self._next: Run | None = None
+
+    @property
+    def counts(self) -> np.ndarray:
+        """Running totals of skipped rows and replaced characters."""
+        return np.array([self._feed.skipped + self._empty, self._replaced])
+
+    def begin_with(self, runs: Iterator[Run], cursor: State, left: tuple[Leftover, ...]) -> None:
+        """Puts the remains of an earlier phase before the feed's first document."""
+        self._runs, self.cursor, self.leftovers = runs, cursor, left
+
+    def rest_of_document(self) -> tuple[Iterator[Run], State]:
+        """What is left of the current document, and the cursor after it."""
+
+        def runs() -> Iterator[Run]:
+            if (run := self._next) is not None:  # A packed row comes with its padding.
+                yield run[: np.count_nonzero(run.marks)].opened(run.whole)
+            yield from self._runs
+
+        return runs(), self._feed.get_state()
+
+    def skip(self, tokens: int) -> None:
+        while tokens and (run := self._peek()) is not None:
+            tokens -= len(self._take(run, min(tokens, len(run))))
+
+    def window(self, rows: int, length: int) -> Window:
+        """Up to ``rows`` sequences: fewer only at the end of the feed.
+
+        Runs are laid end to end. One that is to stay whole goes into the tightest gap that earlier
+        ones left, or else leaves a gap itself if it must. The first run with no room ends the
+        window, so a window is always a stretch of the feed.
+        """
+        placed: list[tuple[int, Run]] = []
+        gaps: list[tuple[int, int]] = []  # Sizes and starts, in rising order.
+        end, has_whole = 0, False
+        while (run := self._peek()) is not None:
+            size, room = len(run), -end % length
+            if run.whole:
+                has_whole = True
+                if (best := bisect.bisect_left(gaps, (size, 0))) < len(gaps):
+                    gap, at = gaps.pop(best)
+                    bisect.insort(gaps, (gap - size, at + size))
+                    placed.append((at, self._take(run, size)))
+                    continue
+                if 0 < room < size:
+                    bisect.insort(gaps, (room, end))
+                    end += room
+            if not (size := min(size, rows * length - end)):
+                break
+            placed.append((end, self._take(run, size)))
+            end += size
+        flat = Run.padding(end + -end % length, self._dtype)
+        for at, run in placed:
+            flat[at : at + len(run)] = run
+        arrays = (array.reshape(-1, length) for array in (flat.inputs, flat.targets, flat.marks))
+        inputs, targets, marks = arrays
+        return Window(Run(inputs, targets, marks), has_whole)
+
+    def _peek(self) -> Run | None:
+        while self._next is None:
+            if self._stop.is_set():
+                raise Stopped
+            self._next = next(self._runs, None)
+            if self._next is None:
+                self.cursor, self.leftovers, self.offset = self._feed.get_state(), (), 0
+                if (document := next(self._feed, None)) is None:
+                    self.cursor = self._feed.get_state()
+                    break
+                self._runs = iter(document.runs)
+                self._empty += document.empty
+                self._replaced += document.replaced
+        return self._next
+
+    def _take(self, run: Run, size: int) -> Run:
+        self.offset += size
+        self._next = None if size == len(run) else run[size:]
+        return run if self._next is None else run[:size]

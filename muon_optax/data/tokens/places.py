@@ -1,0 +1,119 @@
+"""Where a reader stands in its sources, as a state records it.
+
+No tokens are stored. A place names where the current shuffle window began and how many of its
+sequences are taken, and a resume fills that window again.
+"""
+
+import dataclasses
+from typing import Any, Literal
+
+from muon_optax._common.checks import Fraction, NonNegativeInt, PositiveInt, parse
+from muon_optax._common.errors import StateError, TrainError
+from muon_optax.data.stream.state import State, damage_reported
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """How a source's rows become windows of ``window_size`` sequences."""
+
+    seq_len: PositiveInt
+    window_size: PositiveInt
+    holdout: Fraction
+    start_id: NonNegativeInt
+    loss_on: Literal["answers", "all"]
+    packing: Literal["split", "whole", "rows"] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Leftover:
+    """A window that an earlier phase cut in its own way, and used only ``taken`` sequences of."""
+
+    reading: Reading
+    offset: NonNegativeInt
+    window: NonNegativeInt
+    taken: NonNegativeInt
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """A place in one share of one source.
+
+    Attributes:
+        order: The key of this epoch's random orders.
+        borrowing: Whether the share is empty, so that all of the source is read instead.
+        cursor: The state of the rows before the document in which the window begins, or None at
+            the start of the epoch.
+        leftovers: The windows of earlier phases whose remains come first, the oldest first. Each
+            begins in the tokens that ``cursor`` and those before it lead to.
+        offset: How many of the tokens from there lie before the window.
+        window: The window's number in the epoch.
+        taken: How many of its shuffled sequences have been used.
+        skipped: How many rows with nothing to learn were met, in all epochs and this window.
+        replaced: Likewise, how many characters were no valid Unicode.
+    """
+
+    order: tuple[NonNegativeInt, ...]
+    epoch: NonNegativeInt = 0
+    borrowing: bool = False
+    cursor: dict[str, Any] | None = None
+    leftovers: tuple[Leftover, ...] = ()
+    offset: NonNegativeInt = 0
+    window: NonNegativeInt = 0
+    taken: NonNegativeInt = 0
+    skipped: NonNegativeInt = 0
+    replaced: NonNegativeInt = 0
+
+    def recut(self, reading: Reading) -> "Place":
+        """The same unused tokens, to be cut otherwise than by ``reading``, as they were so far."""
+        if self.cursor is None and not self.taken:
+            return self
+        leftovers = (*self.leftovers, Leftover(reading, self.offset, self.window, self.taken))
+        return dataclasses.replace(
+            self, leftovers=leftovers, offset=0, window=self.window + 1, taken=0
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class ReaderPlace:
+    """A reader has given ``count`` sequences, and stands at ``turn`` of the mixing pattern."""
+
+    count: NonNegativeInt
+    turn: NonNegativeInt
+    sources: tuple[Place, ...]
+
+
+def order_of(seed: int, source: int) -> tuple[int, ...]:
+    """The key of a source's random orders. Masks have a 1 where this has its 0."""
+    return seed, 0, source
+
+
+def read_place(state: State, reader: int) -> ReaderPlace:
+    """A reader's place in a state of any version."""
+    saved, settings = state["readers"][str(reader)], state["settings"]
+    with damage_reported():
+        try:
+            if state["version"] == 1:
+                saved = _from_version_1(saved, settings["seq_len"], settings["seed"])
+            return parse(ReaderPlace, saved)
+        except (TrainError, IndexError) as error:
+            raise StateError(f"The state is damaged: in reader {reader}, {error}.") from None
+
+
+def _from_version_1(saved: State, seq_len: int, seed: int) -> State:
+    """Version 1 held the states of Grain 0.2.19's packer, windows and mixer, one in another."""
+    sources = []
+    for number, source in enumerate(saved["parent"]["parents"]):
+        place = {key: source[key] for key in ("epoch", "borrowing", "skipped")}
+        place["order"] = order_of(seed, number)
+        if within := source["within"]:
+            packer = within["parent"]["parent"]
+            # The packer stood some sequences past the rest of a document, or past none (-1).
+            cut = max(packer["remainder_slices"]["pairs"][0], 0)
+            place |= {
+                "cursor": packer["parent_state"],
+                "offset": cut + packer["elements_from_buffer_after_checkpoint"] * seq_len,
+                "window": within["parent"]["counter"],
+                "taken": within["next_index_in_buffer"],
+            }
+        sources.append(place)
+    return {"count": saved["counter"], "turn": saved["parent"]["index"], "sources": sources}

@@ -1,0 +1,112 @@
+"""The form in which tokens travel from a document to a batch.
+
+Each token stands beside the one before it. Pairing them before they are packed means that a token
+at the edge of a sequence is still a target, and never of another document's token. A byte of marks
+says the rest, so the five arrays of a batch exist only for the few batches that are ready.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+
+# The marks of a token: it counts in the loss; it is no padding; it begins a segment.
+SCORED, REAL, START = 1, 2, 4
+
+
+@dataclasses.dataclass(slots=True)
+class Run:
+    """Tokens in a row or, with one more axis, packed sequences.
+
+    Attributes:
+        whole: Whether the run is to lie within one sequence, if it is short enough.
+    """
+
+    inputs: np.ndarray
+    targets: np.ndarray
+    marks: np.ndarray
+    whole: bool = False
+
+    @classmethod
+    def of(cls, ids: np.ndarray, scored: np.ndarray | None = None, whole: bool = False) -> "Run":
+        """A segment that predicts each of ``ids`` but the first, or those of them ``scored``."""
+        marks = np.full(len(ids) - 1, REAL | SCORED if scored is None else REAL, np.uint8)
+        if scored is not None:
+            marks |= scored[1:]
+        marks[0] |= START
+        return cls(ids[:-1], ids[1:], marks, whole)
+
+    @classmethod
+    def padding(cls, shape: int | tuple[int, int], dtype: Any) -> "Run":
+        return cls(np.zeros(shape, dtype), np.zeros(shape, dtype), np.zeros(shape, np.uint8))
+
+    @classmethod
+    def joined(cls, runs: Sequence["Run"], whole: bool = False) -> "Run":
+        arrays = zip(*((run.inputs, run.targets, run.marks) for run in runs), strict=True)
+        inputs, targets, marks = (x[0] if len(x) == 1 else np.concatenate(x) for x in arrays)
+        return cls(inputs, targets, marks, whole)
+
+    def __len__(self) -> int:
+        return len(self.marks)
+
+    def __getitem__(self, index: Any) -> "Run":
+        return Run(self.inputs[index], self.targets[index], self.marks[index])
+
+    def __setitem__(self, index: Any, run: "Run") -> None:
+        self.inputs[index], self.targets[index] = run.inputs, run.targets
+        self.marks[index] = run.marks
+
+    def opened(self, whole: bool = False) -> "Run":
+        """The same tokens, cut off from whatever is packed before them."""
+        marks = self.marks.copy()
+        marks[0] |= START
+        return Run(self.inputs, self.targets, marks, whole)
+
+    def segments(self) -> list["Run"]:
+        """Each segment as a run to keep whole."""
+        edges = [0, *np.flatnonzero(self.marks[1:] >= START) + 1, len(self)]
+        return [self[start:end].opened(whole=True) for start, end in itertools.pairwise(edges)]
+
+
+class Document(NamedTuple):
+    """What a row, or a stretch of a token shard, comes to.
+
+    Attributes:
+        runs: Its tokens, none of the runs empty. Text is tokenized as they are asked for.
+        size: About how many characters or tokens it has.
+        replaced: How many of its characters were no valid Unicode.
+        empty: Whether it is left out for having nothing to learn from.
+    """
+
+    runs: Iterable[Run]
+    size: int = 0
+    replaced: int = 0
+    empty: bool = False
+
+
+def unpacked(sequences: Run) -> Arrays:
+    """The arrays of a batch."""
+    marks, length = sequences.marks, sequences.marks.shape[1]
+    begins = marks >= START
+    begins[:, 0] = True
+    # By segment and then repeated, which is several times faster than a running sum by token.
+    starts = np.flatnonzero(begins)
+    sizes, number = np.diff(starts, append=marks.size), np.arange(len(starts), dtype=np.int32)
+    columns = (starts % length).astype(np.int32)
+    first_in_row = np.maximum.accumulate(number * (columns == 0))
+    segment_ids = np.repeat(number - first_in_row + 1, sizes).reshape(marks.shape)
+    positions = np.repeat(-columns, sizes).reshape(marks.shape)
+    positions += np.arange(length, dtype=np.int32)
+    if not marks[:, -1].all():
+        segment_ids[marks == 0] = positions[marks == 0] = 0
+    return {
+        "inputs": sequences.inputs.astype(np.int32),
+        "targets": sequences.targets.astype(np.int32),
+        "weights": (marks & SCORED).astype(np.float32),
+        "segment_ids": segment_ids,
+        "positions": positions,
+    }

@@ -1,0 +1,85 @@
+"""Writing one token shard, which appears under its name only once it is whole and on disk."""
+
+import array
+import os
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from muon_optax.data.formats.megatron import index_bytes
+from muon_optax.data.tokens.documents import IGNORED
+from muon_optax.data.tokens.runs import SCORED, Run
+
+_GROUP_TOKENS = 2**20
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    _partial(path).write_bytes(content)
+    _publish(path)
+
+
+class BinShard:
+    """Megatron's ``.bin`` and ``.idx``, each document with its end-of-document token."""
+
+    suffix = ".bin"
+
+    def __init__(self, path: Path, dtype: np.dtype) -> None:
+        self._path, self._dtype = path, dtype.newbyteorder("<")
+        self._file, self._lengths = _partial(path).open("wb"), array.array("q")
+
+    def add(self, run: Run) -> None:
+        self._file.write(run.targets.astype(self._dtype).data)
+        self._lengths.append(len(run))
+
+    def publish(self) -> None:
+        self.close()
+        index = index_bytes(np.array(self._lengths), self._dtype)
+        write_whole(self._path.with_suffix(".idx"), index)  # First, or the .bin would read as flat.
+        _publish(self._path)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class LabelledShard:
+    """Parquet with ``input_ids`` and ``labels``, for documents of which only a part is scored."""
+
+    suffix = ".parquet"
+
+    def __init__(self, path: Path, dtype: np.dtype) -> None:
+        self._schema = pa.schema(dict.fromkeys(("input_ids", "labels"), pa.list_(pa.int32())))
+        self._path, self._file = path, pq.ParquetWriter(_partial(path), self._schema)
+        self._rows: list[dict[str, np.ndarray]] = []
+        self._tokens = 0
+
+    def add(self, run: Run) -> None:
+        labels = np.append(IGNORED, np.where(run.marks & SCORED, run.targets, IGNORED))
+        self._rows.append({"input_ids": np.append(run.inputs[0], run.targets), "labels": labels})
+        self._tokens += len(run)
+        if self._tokens >= _GROUP_TOKENS:
+            self._flush()
+
+    def publish(self) -> None:
+        self._flush()
+        self.close()
+        _publish(self._path)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _flush(self) -> None:
+        if self._rows:
+            self._file.write_table(pa.Table.from_pylist(self._rows, self._schema))
+        self._rows, self._tokens = [], 0
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def _publish(path: Path) -> None:
+    with _partial(path).open("rb+") as file:
+        os.fsync(file.fileno())
+    _partial(path).replace(path)

@@ -1,0 +1,162 @@
+"""The documents of token shards, many at a time, with a cursor that seeks.
+
+A file is cut at the starts of its documents, which an index gives or the end-of-document token
+shows. A very long document, such as a file with no such token, is also cut on a grid. Each cut is
+decided by the tokens soon after it and by nothing else, so every reader finds the same pieces
+wherever it begins: shares meet exactly, and evaluation holds out what training leaves out.
+"""
+
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from isal import isal_zlib
+
+from muon_optax._common.errors import DataError, StateError
+from muon_optax.data.files.catalog import Catalog
+from muon_optax.data.formats.compression import DAMAGE
+from muon_optax.data.formats.reader import READERS
+from muon_optax.data.formats.shards import ShardReader
+from muon_optax.data.stream.shares import WHOLE, Share
+from muon_optax.data.stream.state import State, check_counts
+from muon_optax.data.tokens.documents import Documents
+from muon_optax.data.tokens.runs import REAL, SCORED, START, Document, Run
+
+# In tokens: what is read at once, the longest document that is never cut, and the coarsest grid.
+# Saved cursors rest on the last two.
+_SPAN, _REACH, _GRID = 2**18, 2**15, 2**12
+
+
+def holds_shards(catalog: Catalog) -> bool:
+    kinds = {issubclass(READERS[catalog.kind(file)], ShardReader) for file in catalog.files}
+    if len(kinds) > 1:
+        raise DataError(f"{catalog.name} has token shards among other files. Make it two sources.")
+    return kinds == {True}
+
+
+class ShardFeed:
+    """One epoch of ``shares``. A ``Document`` here is a stretch of a file that holds many."""
+
+    skipped = 0
+
+    def __init__(
+        self, catalog: Catalog, shares: Sequence[Share], rules: Documents, stop: threading.Event
+    ) -> None:
+        self._catalog, self._shares, self._rules, self._stop = catalog, shares, rules, stop
+        self._start, self._end = rules.reading.start_id, rules.tokenizer.eos_id
+        self._cursor = {"shard": 0, "token": 0}
+        self._stretches: Iterator[Document] | None = None
+
+    def __next__(self) -> Document:
+        self._stretches = self._stretches or self._read()
+        return next(self._stretches)
+
+    def get_state(self) -> State:
+        return self._cursor
+
+    def set_state(self, state: State) -> None:
+        shard, token = check_counts(state, "shard", "token")
+        if shard > len(self._shares):
+            raise StateError("The state is damaged: it is past the last file of the data.")
+        self._cursor, self._stretches = {"shard": shard, "token": token}, None
+
+    def close(self) -> None:
+        self._stretches = None
+
+    def _read(self) -> Iterator[Document]:
+        for number in range(self._cursor["shard"], len(self._shares)):
+            share = self._shares[number]
+            file = self._catalog.files[share.file]
+            try:
+                with self._catalog.open(file, self._stop) as reader:
+                    assert isinstance(reader, ShardReader)
+                    yield from self._read_share(reader, share, number)
+            except DAMAGE as error:
+                name = self._catalog.store.locate(file.name)
+                raise DataError(f"{name} is damaged, or holds no tokens: {error}") from error
+            self._cursor = {"shard": number + 1, "token": 0}
+
+    def _read_share(self, reader: ShardReader, share: Share, number: int) -> Iterator[Document]:
+        if not reader.length:
+            self._catalog.warn_once(f"{reader.file.name} has no tokens.")
+        at = max(self._cursor["token"], reader.length * share.start // WHOLE)
+        last, joined = reader.length * share.end // WHOLE, False
+        while at < last:
+            stop = min(at + _SPAN, last + _REACH + 2 * _GRID, reader.length)
+            low = max(at - 1, 0)
+            tokens = reader.tokens(low, min(stop + 1, reader.length))
+            self._check(reader, tokens, low)
+            tokens = tokens.astype(self._rules.dtype, copy=False)
+            cuts, opens = self._cuts(reader, tokens, low, at, stop)
+            pieces = min(np.searchsorted(cuts, last), len(cuts) - 1)
+            run, joined = self._run(tokens, cuts[: pieces + 1] - low, opens[: pieces + 1], joined)
+            at = int(cuts[pieces])
+            self._cursor = {"shard": number, "token": at}
+            whole = self._rules.reading.packing == "whole"
+            yield Document(() if run is None else run.segments() if whole else [run])
+
+    def _check(self, reader: ShardReader, tokens: np.ndarray, low: int) -> None:
+        least = tokens.min() if tokens.dtype.kind == "i" else 0
+        try:
+            self._rules.check_ids(least, tokens.max(), "it, and format.dtype if it has no header")
+        except DataError as error:
+            at = low + int(tokens.argmin() if least < 0 else tokens.argmax())
+            raise reader.file.error(at + 1, str(error), "token") from None
+
+    def _cuts(
+        self, reader: ShardReader, tokens: np.ndarray, low: int, at: int, stop: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The cuts from ``at`` to ``stop`` that are certain, and which of them begin a document."""
+        starts = reader.starts(at, stop)
+        if starts is None:
+            starts = np.append(0, np.flatnonzero(tokens == self._end) + low + 1)
+            if self._start != self._end:
+                starts = np.union1d(starts, np.flatnonzero(tokens == self._start) + low)
+            starts = starts[(at <= starts) & (starts <= stop)]
+        ended = stop == reader.length
+        step = min(max(reader.length // 256, 16), _GRID)
+        grid = np.arange(at + -at % step, stop if ended else stop - _REACH + 1, step)
+        clear = np.searchsorted(starts, grid, "right") == np.searchsorted(
+            starts, grid + _REACH, "right"
+        )
+        others = np.append(grid[clear], np.array([stop] if ended else [], np.int64))
+        if not len(others):
+            return starts, np.ones(len(starts), bool)
+        cuts = np.union1d(starts, others)
+        return cuts, np.isin(cuts, starts)
+
+    def _run(
+        self, tokens: np.ndarray, cuts: np.ndarray, opens: np.ndarray, joined: bool
+    ) -> tuple[Run | None, bool]:
+        """The pieces between ``cuts`` that are kept, each document framed as a text would be.
+
+        ``joined``, in and out, is whether the piece before was kept, so that its segment goes on.
+        """
+        firsts, sizes, closes, opens = cuts[:-1], np.diff(cuts), opens[1:], opens[:-1]
+        kept = np.ones(len(sizes), bool)
+        if self._rules.reading.holdout:
+            data, edges = tokens.astype("<i4", copy=False).data, itertools.pairwise(cuts.tolist())
+            kept = self._rules.keeps(np.array([isal_zlib.crc32(data[a:b]) for a, b in edges]))
+        # A separator that is stored before a document, or twice, is no target.
+        framed = opens & ((tokens[firsts] == self._start) | (tokens[firsts] == self._end))
+        live = kept & (sizes > framed)
+        if not live.any():
+            return None, False
+        targets = tokens[cuts[0] : cuts[-1]]
+        if framed.any() or not kept.all():
+            mask = np.repeat(kept, sizes)
+            mask[firsts[framed] - cuts[0]] = False
+            targets = targets[mask]
+        unended = (closes & (tokens[cuts[1:] - 1] != self._end))[live]
+        sizes = (sizes - framed)[live]
+        if unended.any():
+            targets = np.insert(targets, np.cumsum(sizes)[unended], self._end)
+            sizes += unended
+        begins = np.cumsum(sizes) - sizes
+        inputs = np.empty_like(targets)
+        inputs[1:] = targets[:-1]
+        inputs[begins] = np.where(opens, self._start, tokens[firsts - 1])[live]
+        marks = np.full(len(targets), REAL | SCORED, np.uint8)
+        marks[begins[(opens | ~np.append(joined, live[:-1]))[live]]] |= START
+        return Run(inputs, targets, marks), bool(live[-1])
