@@ -1,17 +1,19 @@
 """From a row to its tokens: text, token ids, labels, chats, and prompts with completions."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from isal import isal_zlib
 
 from muon_optax._common.errors import DataError
+from muon_optax.data.files.catalog import Catalog
 from muon_optax.data.formats.columns import Columns
 from muon_optax.data.formats.reader import Records, Row
 from muon_optax.data.recipe import Source
@@ -22,7 +24,8 @@ from muon_optax.data.tokens.tokenizer import Tokenizer
 
 _USUAL_COLUMNS = ("text", "input_ids", "tokens", "content", "messages", "completion")
 # The keys of a row's other columns, which are no column's name.
-_PROMPT, _TOOLS, _LABELS, _IDS = "\0prompt", "\0tools", "\0labels", "\0input_ids"
+_PROMPT, _TOOLS, _LABELS = "\0prompt", "\0tools", "\0labels"
+_IDS, _MASK = "\0input_ids", "\0attention_mask"
 IGNORED = -100
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -33,14 +36,13 @@ class Documents:
 
     Attributes:
         held_out: Whether to keep the documents that are held out, or the others.
-        warn: Logs a message about the source, once.
     """
 
     source: Source
+    catalog: Catalog
     tokenizer: Tokenizer
     reading: Reading
     held_out: bool
-    warn: Callable[[str], None]
 
     @property
     def columns(self) -> Columns:
@@ -52,6 +54,9 @@ class Documents:
     def dtype(self) -> np.dtype:
         """The narrowest that holds every id, since windows of them are what takes memory."""
         return np.dtype(np.uint16 if self.tokenizer.vocab_size <= 2**16 else np.int32)
+
+    def warn(self, message: str) -> None:
+        self.catalog.warn_once(f"{self.source.name}: {message}")
 
     def keeps(self, checksum: Any) -> Any:
         """Whether a document with this CRC-32, or each in an array, is on the wanted side."""
@@ -69,6 +74,8 @@ class Documents:
         column, value = next(iter(row.items()))
         labels = row.get(_LABELS)
         if not (_is_list(labels) and IGNORED in labels):
+            if _is_list(labels) and _is_list(value) and not np.array_equal(labels, value):
+                self.warn("its labels are not its ids and hold no -100, so they are not used.")
             labels = None  # They are classes, or say no more than the ids do.
         elif row.get(_IDS) is not None:
             column, value = "input_ids", row[_IDS]
@@ -77,7 +84,7 @@ class Documents:
         if value is None or (_is_list(value) and not len(value)):
             return Document((), empty=True)
         if _is_list(value) and isinstance(value[0], int | np.integer):
-            return self._from_ids(column, value, labels)
+            return self._from_ids(column, value, labels, row.get(_MASK))
         is_chat = isinstance(value, list) and isinstance(value[0], dict)
         if not is_chat and not isinstance(value, str):
             raise _wrong_type(column, value)
@@ -105,7 +112,7 @@ class Documents:
             last = piece[-1:]
             yield run
 
-    def _from_ids(self, column: str, value: Any, labels: Any) -> Document | None:
+    def _from_ids(self, column: str, value: Any, labels: Any, mask: Any) -> Document | None:
         if isinstance(value, np.ndarray):
             self.check_ids(value.min(), value.max(), "it")
         elif set(map(type, value)) == {int}:
@@ -114,6 +121,13 @@ class Documents:
             raise _wrong_type(column, value)
         ids = np.asarray(value, "<i4")
         scored = None if labels is None else _scored(column, ids, labels)
+        if _is_list(mask) and 0 in mask:
+            if len(mask) != len(ids):
+                raise DataError(f"attention_mask has {len(mask)} entries for {len(ids)} ids.")
+            real = np.asarray(mask) != 0
+            ids, scored = ids[real], None if scored is None else scored[real]
+            if not len(ids):
+                return Document((), empty=True)
         if not self.keeps(isal_zlib.crc32(ids)):
             return None
         start, end = np.array([[self.reading.start_id], [self.tokenizer.eos_id]], np.int32)
@@ -129,7 +143,8 @@ class Documents:
         after = [] if rows or scored is not None or ids[-1] == end[0] else [end]
         stream = np.concatenate([*before, ids, *after])
         if scored is not None:
-            return self._partly_scored(stream, np.append([False] * len(before), scored) > 0)
+            document = self._partly_scored(stream, np.append([False] * len(before), scored) > 0)
+            return document._replace(chat=self._turn_end in ids[scored])
         run = self._run(stream, None, self.reading.packing == "whole")
         if rows:
             run.marks[1:][run.inputs[1:] == end[0]] |= START
@@ -160,7 +175,17 @@ class Documents:
                 'chat_template to a file with a Jinja template, or to "plain".'
             )
         scored |= self.reading.loss_on == "all"
-        return self._partly_scored(ids, scored)._replace(replaced=replaced)
+        document = self._partly_scored(ids, scored)
+        return document._replace(replaced=replaced, chat=isinstance(value, list))
+
+    @functools.cached_property
+    def _turn_end(self) -> int:
+        """The token by which a chat is known once it is ids, or -1 if there is none."""
+        with contextlib.suppress(DataError):  # Ids need no template, so a broken one is no matter.
+            chat = getattr(self.tokenizer, "chat", None)
+            if chat and chat.end_id != self.tokenizer.eos_id:
+                return chat.end_id
+        return -1
 
     def _completed(self, prompt: str, completion: str) -> tuple[np.ndarray, np.ndarray]:
         """The prompt keeps the tokens that it has alone, which are what sampling will give it."""
@@ -173,7 +198,7 @@ class Documents:
 
     def _partly_scored(self, ids: np.ndarray, scored: np.ndarray) -> Document:
         if not scored[1:].any():
-            self.warn(f"{self.source.name}: skipping rows with no answer, or no label but -100.")
+            self.warn("skipping rows with no answer, or no label but -100.")
             return Document((), empty=True)
         return Document([self._run(ids, scored, self.reading.packing != "split")], len(ids))
 
@@ -183,8 +208,8 @@ class Documents:
             return Run.joined([run, Run.padding(length - len(run), np.int32)], whole=True)
         if whole and len(run) > length:
             self.warn(
-                f"{self.source.name} has documents longer than seq_len {length}. They go on in "
-                "further sequences, which do not see their beginning."
+                f"some documents are longer than seq_len {length}. They go on in further "
+                "sequences, which do not see their beginning."
             )
         return run
 
@@ -193,7 +218,7 @@ class Documents:
         try:
             return text, _checksum(text), 0
         except UnicodeEncodeError:
-            self.warn(f"{self.source.name}: replacing halves of surrogate pairs with U+FFFD.")
+            self.warn("replacing halves of surrogate pairs with U+FFFD.")
             text, count = _SURROGATE.subn("\ufffd", text)
             return text, _checksum(text), count
 
@@ -214,12 +239,12 @@ class _DocumentColumns(Columns):
         wanted = self._optional(name)
         tokenized = self.any_one and name == "text" and {"input_ids", "labels"} <= others.keys()
         if tokenized and self.documents.reading.loss_on != "all":
-            wanted = {_LABELS: "labels", _IDS: "input_ids"}
+            wanted = {_LABELS: "labels", _IDS: "input_ids", _MASK: "attention_mask"}
         chat = "messages" in others or {"prompt", "completion"} <= others.keys()
         if chat and self.any_one and name in ("text", "content"):
             self.documents.warn(
-                f"{source.name}: training on all of column {spelling!r}. To train on answers "
-                'alone, set column="messages" or prompt_column="prompt".'
+                f"training on all of column {spelling!r}. To train on answers alone, "
+                'set column="messages" or prompt_column="prompt".'
             )
         return found | {key: others[column] for key, column in wanted.items() if column in others}
 
@@ -231,9 +256,11 @@ class _DocumentColumns(Columns):
     def _optional(self, name: str) -> dict[str, str]:
         if name in ("text", "content"):
             return {}
-        tools = {} if name in ("input_ids", "tokens", "tools") else {_TOOLS: "tools"}
-        labelled = self.documents.reading.loss_on != "all" and name != "labels"
-        return tools | ({_LABELS: "labels"} if labelled else {})
+        wanted = {} if self.documents.reading.loss_on == "all" else {_LABELS: "labels"}
+        if self.documents.catalog.rules > 1:  # A run keeps the rules that it began with.
+            wanted[_MASK] = "attention_mask"
+            wanted |= {} if name in ("input_ids", "tokens") else {_TOOLS: "tools"}
+        return {key: column for key, column in wanted.items() if column != name}
 
 
 def _scored(column: str, ids: np.ndarray, labels: Any) -> np.ndarray:

@@ -60,14 +60,14 @@ class Packer:
         self._feed, self._dtype, self._stop = feed, dtype, stop
         self.cursor, self.offset = feed.get_state(), 0
         self.leftovers: tuple[Leftover, ...] = ()
-        self._empty = self._replaced = 0
+        self._empty = self._replaced = self._chats = 0
         self._runs: Iterator[Run] = iter(())
         self._next: Run | None = None
 
     @property
     def counts(self) -> np.ndarray:
-        """Running totals of skipped rows and replaced characters."""
-        return np.array([self._feed.skipped + self._empty, self._replaced])
+        """Running totals of skipped rows, replaced characters and chats."""
+        return np.array([self._feed.skipped + self._empty, self._replaced, self._chats])
 
     def begin_with(self, runs: Iterator[Run], cursor: State, left: tuple[Leftover, ...]) -> None:
         """Puts the remains of an earlier phase before the feed's first document."""
@@ -133,6 +133,7 @@ class Packer:
                 self._runs = iter(document.runs)
                 self._empty += document.empty
                 self._replaced += document.replaced
+                self._chats += document.chat
         return self._next
 
     def _take(self, run: Run, size: int) -> Run:

@@ -39,9 +39,13 @@ def carry_over(
     for number, origin in origins.items():
         before = reading_of(old, origin, pipeline.tokenizer)
         now = reading_of(new, number, pipeline.tokenizer)
+        why, has_chats = obstacle, any(place_of(origin, share).chats for share in range(shares))
         # Packed rows of shards are counted in rows, and all other reading of them in tokens.
-        by_rows = (before.packing == "rows") != (now.packing == "rows")
-        if why := obstacle or (by_rows and 'packing has changed to or from "rows"'):
+        if (before.packing == "rows") != (now.packing == "rows"):
+            why = why or 'packing has changed to or from "rows"'
+        if has_chats and old["chat_template"] != new["chat_template"]:
+            why = why or "the chat template has changed"
+        if why:
             obstacles[number] = why
             _log.warning(
                 "%s cannot keep its place, because %s. It starts a new epoch, so data that was "

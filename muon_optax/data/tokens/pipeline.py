@@ -161,7 +161,7 @@ class Pipeline:
         held_out = self.evaluation and not self.recipe.eval
         for number, (source, catalog) in enumerate(zip(self.sources, catalogs, strict=True)):
             reading = reading_of(settings, number, self.tokenizer)
-            documents = Documents(source, self.tokenizer, reading, held_out, catalog.warn_once)
+            documents = Documents(source, catalog, self.tokenizer, reading, held_out)
             order = self.orders[number]
             supplies.append(Supply(catalog, documents, order, self.shares, not self.evaluation))
         opened = []

@@ -5,6 +5,7 @@ sequences are taken, and a resume fills that window again.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from muon_optax._common.checks import Fraction, NonNegativeInt, PositiveInt, parse
@@ -50,6 +51,7 @@ class Place:
         taken: How many of its shuffled sequences have been used.
         skipped: How many rows with nothing to learn were met, in all epochs and this window.
         replaced: Likewise, how many characters were no valid Unicode.
+        chats: Likewise, how many rows were chats.
     """
 
     order: tuple[NonNegativeInt, ...]
@@ -62,6 +64,12 @@ class Place:
     taken: NonNegativeInt = 0
     skipped: NonNegativeInt = 0
     replaced: NonNegativeInt = 0
+    chats: NonNegativeInt = 0
+
+    def totals(self, more: Sequence[int] = (0, 0, 0)) -> dict[str, Any]:
+        """The three counts by name, each with so many ``more``."""
+        names = ("skipped", "replaced", "chats")
+        return {name: getattr(self, name) + n for name, n in zip(names, more, strict=True)}
 
     def recut(self, reading: Reading) -> "Place":
         """The same unused tokens, to be cut otherwise than by ``reading``, as they were so far."""

@@ -80,12 +80,14 @@ class Document(NamedTuple):
         size: About how many characters or tokens it has.
         replaced: How many of its characters were no valid Unicode.
         empty: Whether it is left out for having nothing to learn from.
+        chat: Whether it teaches a model to end a turn as the chat template does.
     """
 
     runs: Iterable[Run]
     size: int = 0
     replaced: int = 0
     empty: bool = False
+    chat: bool = False
 
 
 def unpacked(sequences: Run) -> Arrays:

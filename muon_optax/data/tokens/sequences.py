@@ -85,8 +85,7 @@ class Sequences:
             before = packer.counts
             window = packer.window(reading.window_size, reading.seq_len).sequences
             if not place.taken:  # Else the window was counted when it was first filled.
-                skipped, replaced = (packer.counts - before).tolist()
-                totals = {"skipped": place.skipped + skipped, "replaced": place.replaced + replaced}
+                totals = place.totals((packer.counts - before).tolist())
                 place = dataclasses.replace(place, **totals)
             self.place = place
             if len(window):
@@ -113,9 +112,7 @@ class Sequences:
                 raise DataError(f"{name} has no documents to train on{held}.")
             _log.warning("%s has no documents for reader %d, which reads all.", name, self._share)
         borrowing, self._packer = place.borrowing or place.window == 0, None
-        self.place = Place(
-            supply.order, place.epoch + 1, borrowing, skipped=place.skipped, replaced=place.replaced
-        )
+        self.place = Place(supply.order, place.epoch + 1, borrowing, **place.totals())
 
     def _open(self, reading: Reading, leftovers: tuple[Leftover, ...], offset: int) -> Packer:
         """A packer ``offset`` tokens into what the place's cursor and ``leftovers`` lead to."""

@@ -149,9 +149,7 @@ class _Job:
         self._store = _Watched(catalog.store)
         self._catalog = dataclasses.replace(catalog, store=self._store)  # type: ignore[arg-type]
         reading = Reading(2**62, 1, holdout, tokenizer.start_id, source.loss_on, None)
-        self._sides = [
-            Documents(source, tokenizer, reading, held, catalog.warn_once) for held in (False, True)
-        ]
+        self._sides = [Documents(source, catalog, tokenizer, reading, x) for x in (False, True)]
         fresh = {"cursor": None, "shards": 0, "tokens": 0, "labelled": False, "done": False}
         self._progress = state["sources"].setdefault(name, fresh)
         self.size, self.tokens = sum(file.size for file in catalog.files), self._progress["tokens"]
