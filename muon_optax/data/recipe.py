@@ -30,7 +30,8 @@ class Source:
         data_files: Glob patterns inside the dataset or folder, in place of config and split.
         column: The column of text, token ids or chats. By default it is the first present of
             ``text``, ``input_ids``, ``tokens``, ``content``, ``messages`` and ``completion``, in
-            any case. ``completion`` goes with ``prompt``, and token ids with ``labels``.
+            any case. ``completion`` goes with ``prompt``, chats with ``tools``, and token ids
+            with ``labels`` and ``attention_mask``.
         weight: The source's share of the training tokens, relative to the other weights.
         exclude: Glob patterns of files and folders to leave out, at any depth.
         format: How to read the files.
@@ -65,6 +66,8 @@ class Source:
         check_fields(self, DataError)
         if not self.paths or not all(self.paths):
             raise DataError("path is empty: give a file, a folder, a glob or a Hub id.")
+        if self.prompt_column is not None and self.prompt_column == (self.column or "completion"):
+            raise DataError("prompt_column must differ from column, which holds the completions.")
         if self.data_files == ():
             raise DataError("data_files must be one or more patterns, not an empty list.")
 

@@ -23,9 +23,6 @@ from muon_optax.data.tokens.runs import START, Document, Run
 from muon_optax.data.tokens.tokenizer import Tokenizer
 
 _USUAL_COLUMNS = ("text", "input_ids", "tokens", "content", "messages", "completion")
-# The keys of a row's other columns, which are no column's name.
-_PROMPT, _TOOLS, _LABELS = "\0prompt", "\0tools", "\0labels"
-_IDS, _MASK = "\0input_ids", "\0attention_mask"
 IGNORED = -100
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -71,27 +68,28 @@ class Documents:
 
     def __call__(self, row: Row) -> Document | None:
         """The row's document, or None if it is on the other side of the holdout."""
-        column, value = next(iter(row.items()))
-        labels = row.get(_LABELS)
+        (column, value), *others = row.items()
+        row, prompt = dict(others), self.source.prompt_column or "prompt"
+        labels = row.get("labels")
         if not (_is_list(labels) and IGNORED in labels):
             if _is_list(labels) and _is_list(value) and not np.array_equal(labels, value):
                 self.warn("its labels are not its ids and hold no -100, so they are not used.")
             labels = None  # They are classes, or say no more than the ids do.
-        elif row.get(_IDS) is not None:
-            column, value = "input_ids", row[_IDS]
+        elif row.get("input_ids") is not None:
+            column, value = "input_ids", row["input_ids"]
         if isinstance(value, str) and column == "messages" and self.source.column is None:
             value = _parsed(column, value)
         if value is None or (_is_list(value) and not len(value)):
             return Document((), empty=True)
         if _is_list(value) and isinstance(value[0], int | np.integer):
-            return self._from_ids(column, value, labels, row.get(_MASK))
+            return self._from_ids(column, value, labels, row.get("attention_mask"))
         is_chat = isinstance(value, list) and isinstance(value[0], dict)
         if not is_chat and not isinstance(value, str):
             raise _wrong_type(column, value)
         if self.reading.packing == "rows":
             raise DataError(f'packing="rows" takes token ids, and column {column!r} holds none.')
-        if is_chat or _PROMPT in row:
-            return self._from_exchange(row.get(_PROMPT), value, row.get(_TOOLS), _PROMPT in row)
+        if is_chat or prompt in row:
+            return self._from_exchange(row.get(prompt), value, row.get("tools"), prompt in row)
         if not value or value.isspace():
             return Document((), empty=True)
         text, checksum, replaced = self._repaired(value)
@@ -235,32 +233,31 @@ class _DocumentColumns(Columns):
         ((name, spelling),) = found.items()
         others = {key.strip().casefold(): key for key in present if key != spelling}
         if prompt := source.prompt_column or (self.any_one and name == "completion" and "prompt"):
-            (found[_PROMPT],) = Columns((prompt,)).match(present, file).values()
+            found |= Columns((prompt,)).match(present, file)
         wanted = self._optional(name)
         tokenized = self.any_one and name == "text" and {"input_ids", "labels"} <= others.keys()
         if tokenized and self.documents.reading.loss_on != "all":
-            wanted = {_LABELS: "labels", _IDS: "input_ids", _MASK: "attention_mask"}
+            wanted = ["input_ids", *self._optional("input_ids")]
         chat = "messages" in others or {"prompt", "completion"} <= others.keys()
         if chat and self.any_one and name in ("text", "content"):
             self.documents.warn(
                 f"training on all of column {spelling!r}. To train on answers alone, "
                 'set column="messages" or prompt_column="prompt".'
             )
-        return found | {key: others[column] for key, column in wanted.items() if column in others}
+        return found | {column: others[column] for column in wanted if column in others}
 
     def sniff(self, records: Records, file: str, *budget: Any) -> tuple[dict[str, str], Any]:
         """With no schema, a column that the first rows lack may still come."""
         found, again = super().sniff(records, file, *budget)
-        return found | self._optional(next(iter(found))) | found, again
+        return found | {name: name for name in self._optional(next(iter(found)))} | found, again
 
-    def _optional(self, name: str) -> dict[str, str]:
+    def _optional(self, name: str) -> list[str]:
         if name in ("text", "content"):
-            return {}
-        wanted = {} if self.documents.reading.loss_on == "all" else {_LABELS: "labels"}
+            return []
+        wanted = [] if self.documents.reading.loss_on == "all" else ["labels"]
         if self.documents.catalog.rules > 1:  # A run keeps the rules that it began with.
-            wanted[_MASK] = "attention_mask"
-            wanted |= {} if name in ("input_ids", "tokens") else {_TOOLS: "tools"}
-        return {key: column for key, column in wanted.items() if column != name}
+            wanted += ["attention_mask"] + ["tools"] * (name not in ("input_ids", "tokens"))
+        return [column for column in wanted if column != name]
 
 
 def _scored(column: str, ids: np.ndarray, labels: Any) -> np.ndarray:

@@ -281,12 +281,13 @@ def _spelling(token: str | dict[str, str] | None) -> str | None:
 
 def _download(model: str, file: str) -> Path | None:
     """The model's file from the Hub or its cache, or None if the model has no such file."""
-    import httpx2
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    from muon_optax._common.http import httpx
 
     try:
         return Path(hf_hub_download(model, file))
-    except (OSError, httpx2.HTTPError, errors.HFValidationError) as error:
+    except (OSError, httpx.HTTPError, errors.HFValidationError) as error:
         # The client reports an answer it does not know, such as a mirror's, as a cache miss.
         root = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         if isinstance(root, errors.HfHubHTTPError):

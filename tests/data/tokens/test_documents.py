@@ -1,0 +1,233 @@
+"""From rows to what a batch scores: chats, completions, labels, packed rows and odd text."""
+
+import collections
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from muon_optax.data import DataError, Recipe, Source, load_tokenizer, token_batches
+from muon_optax.data.tokens import documents, long_text
+from tests.data.helpers import EOS, assert_same, joined, recipe, take, through_json, unpack, write
+from tests.data.tokens.helpers import NumberTokenizer, save_rows, scored, segments
+from tests.data.tokens.test_chat import CHAT, TEMPLATES
+
+
+def everything(source, tokenizer=None, seq_len=64, **options):
+    data = Recipe((source,), (source,), shuffle_window=0)
+    options |= {"batch_size": 2, "seq_len": seq_len, "tokenizer": tokenizer}
+    return iter(token_batches(data, evaluation=True, **options))
+
+
+@pytest.fixture(params=["a.jsonl", "a.parquet"])
+def source(request, tmp_path):
+    return lambda rows, **options: Source(save_rows(tmp_path / request.param, rows), **options)
+
+
+@pytest.fixture(scope="module")
+def chatml(model_tokenizer):
+    return load_tokenizer(model_tokenizer(chat_template=TEMPLATES["chatml"][0]))
+
+
+def text_of(tokenizer, ids):
+    return tokenizer._inner.decode(ids, skip_special_tokens=False)
+
+
+def test_a_chat_scores_the_assistant_alone(source, chatml):
+    rows = [{"id": 1, "messages": CHAT}, {"id": 2, "messages": CHAT[:2]}]
+    batches = everything(source(rows), chatml, 256)
+    (batch,) = batches
+    assert segments(batch) == [chatml.chat.encode(CHAT)[0].tolist()]
+    assert text_of(chatml, scored(batch)) == "Yes<|end|>Yes, é <|end|>"
+    assert batches.skipped_rows == 1
+    (batch,) = everything(source(rows[:1], loss_on="all"), chatml, 256)
+    assert scored(batch) == segments(batch)[0][1:]
+
+
+def test_a_chat_may_be_json_in_a_csv_or_lie_in_any_column(tmp_path, source, chatml):
+    expected = list(everything(source([{"messages": CHAT}]), chatml))
+    cell = json.dumps(CHAT).replace('"', '""')
+    (tmp_path / "b.csv").write_text(f'Messages\n"{cell}"\n')
+    assert_same(list(everything(Source(tmp_path / "b.csv"), chatml)), expected)
+    assert_same(list(everything(source([{"talk": CHAT}], column="talk"), chatml)), expected)
+
+
+def test_a_completion_is_scored_and_its_prompt_is_not(source, chatml):
+    rows = [{"prompt": "Say </s>:", "completion": " the user"}, {"prompt": "", "completion": "x"}]
+    (batch,) = everything(source(rows), chatml)
+    assert text_of(chatml, scored(batch)) == " the user</s>x</s>"
+    asked = [chatml.start_id, *chatml.encode("Say </s>:")]
+    assert segments(batch)[0][: len(asked)] == asked
+    assert segments(batch)[0].count(chatml.eos_id) == 2
+    renamed = [{"q": row["prompt"], "a": row["completion"]} for row in rows]
+    assert_same(list(everything(source(renamed, column="a", prompt_column="q"), chatml)), [batch])
+
+
+def test_a_prompt_of_messages_is_not_scored_though_the_assistant_speaks_in_it(source, chatml):
+    (batch,) = everything(source([{"prompt": CHAT[:4], "completion": CHAT[4:]}]), chatml, 256)
+    assert text_of(chatml, scored(batch)) == "Yes, é <|end|>"
+
+
+def test_labels_are_honoured_on_the_rows_that_have_them(source):
+    rows = [
+        {"input_ids": [5, 6], "labels": [5, 6]},
+        {"input_ids": [7, 8, 9, 10], "labels": [-100, -100, 9, 10]},
+        {"input_ids": [11, 12, 13], "labels": [11, -100, 13]},
+        {"input_ids": [14, 15], "labels": [-100, -100]},
+    ]
+    (batch,) = everything(source(rows))
+    assert segments(batch) == [[EOS, 5, 6, EOS], [7, 8, 9, 10], [EOS, 11, 12, 13]]
+    assert scored(batch) == [5, 6, EOS, 9, 10, 11, 13]
+    assert_same(
+        list(everything(source([{"text": "x"} | row for row in rows[1:]])))[:1],
+        [*everything(source(rows[1:]))],
+    )
+    (batch,) = everything(source(rows, loss_on="all"))
+    assert scored(batch) == [token for row in rows for token in [*row["input_ids"], EOS]]
+
+
+def test_labels_that_only_later_lines_have_are_honoured(tmp_path):
+    rows = [{"input_ids": [5]}] * 1200 + [{"input_ids": [7, 8], "Labels": [-100, 8]}]
+    batches = list(everything(Source(save_rows(tmp_path / "a.jsonl", rows)), seq_len=2048))
+    assert scored(joined(batches)) == [5, EOS] * 1200 + [8]
+
+
+def test_padding_that_attention_mask_marks_is_left_out(source):
+    rows = [
+        {"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0], "labels": [5, 6, 0]},
+        {"input_ids": [0, 7, 8], "attention_mask": [0, 1, 1], "labels": [-100, -100, 8]},
+        {"input_ids": [0, 0], "attention_mask": [0, 0], "labels": [0, 0]},
+    ]
+    (batch,) = everything(source(rows))
+    assert (segments(batch), scored(batch)) == ([[EOS, 5, 6, EOS], [7, 8]], [5, 6, EOS, 8])
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "message"),
+    [
+        ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, {}, "not shifted"),
+        ({"input_ids": [1, 2, 3], "labels": [-100]}, {}, "each of the labels"),
+        ({"input_ids": [1, 2], "attention_mask": [0]}, {}, "1 entries for 2 ids"),
+        ({"prompt": None, "completion": "a"}, {}, "must both be text"),
+        ({"messages": "Hello"}, {}, "must hold a list"),
+        ({"messages": [{"from": "human", "value": "Hi"}]}, {}, "needs a 'role'"),
+        ({"messages": CHAT}, {}, "has no chat template. Set"),
+        ({"text": "a"}, {"packing": "rows"}, "takes token ids"),
+        ({"input_ids": [1] * 66}, {"packing": "rows"}, "at most seq_len . 1 = 65"),
+    ],
+)
+def test_a_row_that_cannot_be_scored_is_named(tmp_path, row, options, message):
+    tokenizer = None if "role" in message else NumberTokenizer()
+    with pytest.raises(DataError, match=rf"a\.jsonl, line 1: .*{message}"):
+        next(everything(Source(save_rows(tmp_path / "a.jsonl", [row]), **options), tokenizer))
+
+
+def test_columns_that_are_passed_over_are_reported(source, caplog):
+    list(everything(source([{"text": "a", "messages": CHAT}])))
+    assert 'set column="messages"' in caplog.text
+    list(everything(source([{"input_ids": [1, 2], "labels": [3]}])))
+    assert "labels are not its ids" in caplog.text
+
+
+@given(st.lists(st.integers(1, 14), min_size=1, max_size=30), st.sampled_from([0, 40, 400]))
+def test_answers_stay_with_their_prompts_and_resume(tmp_path_factory, sizes, window):
+    ids = np.split(np.arange(sum(sizes) + len(sizes)) + 1, np.cumsum(np.add(sizes, 1))[:-1])
+    rows = [{"input_ids": x.tolist(), "labels": [-100, *x[1:].tolist()]} for x in ids]
+    source = Source(save_rows(tmp_path_factory.mktemp("data") / "a.jsonl", rows))
+    data = Recipe((source,), (source,), shuffle_window=window)
+    options = {"batch_size": 2, "seq_len": 10, "tokenizer": NumberTokenizer()}
+    dataset = token_batches(data, evaluation=True, **options)
+    batches = list(dataset)
+    assert sorted(scored(joined(batches))) == [token for x in ids for token in x[1:]]
+    found = segments(joined(batches))
+    assert all(x.tolist() in found for x in ids if len(x) <= 11)
+    resumed = iter(dataset)
+    for batch in batches[:4]:
+        resumed.set_state(through_json(resumed.get_state()))
+        assert_same([next(resumed)], [batch])
+
+
+def test_whole_documents_leave_little_padding(tmp_path):
+    sizes = np.random.default_rng(0).integers(10, 200, 2000)
+    source = Source(write(tmp_path / "a.txt", ["a" * size for size in sizes]), packing="whole")
+    data = Recipe((source,), (source,), shuffle_window=2**16)
+    rows = joined(list(token_batches(data, batch_size=1, seq_len=256, evaluation=True)))
+    assert sorted(map(len, segments(rows))) == sorted(sizes + 2)
+    assert rows["weights"].mean() > 0.9
+
+
+@pytest.mark.parametrize("width", [8, 9, 5])
+def test_packed_rows_stay_whole(source, width):
+    rows = np.arange(1, 1 + 24 * width).reshape(24, width)
+    rows[:, 2] = EOS
+    data = recipe(source([{"input_ids": row} for row in rows.tolist()], packing="rows"), readers=1)
+    batch = joined(take(token_batches(data, batch_size=4, seq_len=8), 6))
+    order, size = np.argsort(batch["targets"][:, 0]), min(width, 8)
+    assert order.tolist() != sorted(order)
+    framed = rows if width == 9 else np.insert(rows, 0, EOS, axis=1)
+    np.testing.assert_equal(batch["inputs"][order, :size], framed[:, :-1])
+    np.testing.assert_equal(batch["targets"][order, :size], framed[:, 1:])
+    np.testing.assert_equal(batch["weights"].sum(axis=1), size)
+    assert (batch["segment_ids"][:, :size] == 1 + (np.arange(size) > 1 + (width < 9))).all()
+
+
+def test_lone_surrogates_are_replaced_and_counted_once(tmp_path, chatml, caplog):
+    texts = ["a\ud83db", "😀", "\udc00\udc00", "fine"] * 5
+    expected = ["a\ufffdb", "😀", "\ufffd\ufffd", "fine"] * 5
+    batches, seen = everything(Source(write(tmp_path / "a.jsonl", texts)), seq_len=4), []
+    while batch := next(batches, None):
+        seen.append(batch)
+        batches.set_state(through_json(batches.get_state()))
+    assert (unpack(seen), batches.replaced_characters) == (expected, 15)
+    assert caplog.text.count("U+FFFD") == 1
+    chat = [{"role": "assistant", "content": "a\ud83db"}]
+    batches = everything(Source(save_rows(tmp_path / "b.jsonl", [{"messages": chat}])))
+    assert (unpack(list(batches)), batches.replaced_characters) == (["a\ufffdb"], 1)
+
+
+def test_documents_begin_with_the_tokenizers_own_start(source):
+    tokenizer = NumberTokenizer(start_id=1)
+    (batch,) = everything(source([{"text": "5 6"}]), tokenizer)
+    assert segments(batch) == [[1, 5, 6, 0]]
+    (batch,) = everything(source([{"input_ids": [5, 6]}, {"input_ids": [1, 7, 0]}]), tokenizer)
+    assert segments(batch) == [[1, 5, 6, 0], [1, 7, 0]]
+
+
+def test_a_state_tells_whether_chats_were_seen(tmp_path, source, chatml, model_tokenizer, caplog):
+    ids, answers = chatml.chat.encode(CHAT)
+    labelled = {"input_ids": ids.tolist(), "labels": np.where(answers, ids, -100).tolist()}
+    counts = collections.Counter()
+    for row in ({"text": "a"}, {"prompt": "a", "completion": "b"}, labelled, {"messages": CHAT}):
+        data = recipe(source([row]))
+        batches = iter(token_batches(data, batch_size=1, seq_len=256, tokenizer=chatml))
+        next(batches)
+        state = batches.get_state()
+        batches.close()
+        counts[next(iter(row))] = state["readers"]["0"]["sources"][0]["chats"]
+    assert +counts == {"input_ids": 1, "messages": 1}
+    plain = load_tokenizer(model_tokenizer(), chat_template="plain")
+    iter(token_batches(data, batch_size=1, seq_len=256, tokenizer=plain)).continue_from(state)
+    assert "because the chat template has changed" in caplog.text
+
+
+@pytest.fixture
+def short_pieces(monkeypatch):
+    monkeypatch.setattr(long_text, "PIECE", 128)
+    monkeypatch.setattr(documents, "PIECE", 128)
+    monkeypatch.setattr(long_text, "_CONTEXT", 32)
+
+
+@pytest.mark.parametrize("style", ["bytes", "pieces"])
+def test_a_long_text_has_the_same_tokens_in_pieces(model_tokenizer, short_pieces, tmp_path, style):
+    tokenizer, sizes = load_tokenizer(model_tokenizer(style)), []
+    words = ["the", " user", " ", "  ", "\n", "é", "中文", "0.12", "ab" * 40, "assistant", ". "]
+    texts = ["".join(np.random.default_rng(i).choice(words, 400)) for i in range(8)]
+    expected = [token for text in texts for token in [*tokenizer.encode(text), tokenizer.eos_id]]
+    encode = tokenizer.encode
+    tokenizer.encode = lambda text: sizes.append(len(text)) or encode(text)
+    batch = joined(list(everything(Source(write(tmp_path / "a.jsonl", texts)), tokenizer, 2**15)))
+    assert scored(batch) == expected
+    assert len(segments(batch)) == len(texts)
+    assert max(sizes) < 512 < min(map(len, texts))
