@@ -25,6 +25,7 @@ from muon_optax.train.program import Program
 from muon_optax.train.reporting.reporter import Reporter
 from muon_optax.train.storage.checkpoints import Checkpoints
 from muon_optax.train.storage.folder import RunFolder
+from muon_optax.train.storage.records import Record
 
 
 def main() -> None:
@@ -35,20 +36,26 @@ def main() -> None:
     args = parser.parse_args()
 
     # The shuffle window is small so that reading and tokenizing happen during the timings.
-    settings = {"eval.batches": 0, "checkpoint.every": 10**9, "data.shuffle_window": 2**15}
+    settings = {
+        "steps": 10**6,
+        "eval.batches": 0,
+        "checkpoint.every": 10**9,
+        "data.shuffle_window": 2**15,
+    }
     config = with_vocabulary(load_config(args.config, settings))
     program = Program(config, jax.devices())
     tokenizer = load_tokenizer(config.data.tokenizer)
+    state, record = program.create_state(), Record(0, {})
     with (
         tempfile.TemporaryDirectory() as out,
         RunFolder.open(out) as folder,
-        closing(program.batches(tokenizer, None)) as batches,
-        closing(Reporter(config, folder.local, 0)) as reporter,
+        closing(program.batches(tokenizer)) as batches,
+        closing(Reporter(program, state, record, folder.local)) as reporter,
         closing(Checkpoints(folder.path, 0, 1)) as checkpoints,
         StopSignal(program.mesh) as stop,
     ):
-        held_out = HeldOut(program, tokenizer, None)
-        loop = Loop(program, batches, held_out, folder, program.create_state(), None)
+        held_out = HeldOut(program, tokenizer, [])
+        loop = Loop(program, state, record, batches, held_out, folder)
         step, batch = program.compile_step(), next(batches)
 
         def bare() -> None:

@@ -17,7 +17,8 @@
 #SBATCH --signal=TERM@300
 #SBATCH --dependency=singleton
 #
-# After a preemption or a node's failure, the job starts again and resumes.
+# After a preemption or a node's failure, the job starts again and resumes. If the dead node still
+# holds the folder's lock, the run takes it over: it knows its own job by SLURM_RESTART_COUNT.
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail

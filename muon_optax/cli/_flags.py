@@ -12,7 +12,7 @@ def count(text: str) -> int:
 
 def add_run(parser: argparse.ArgumentParser) -> None:
     """Adds the argument `run`, which names a checkpoint."""
-    parser.add_argument("run", metavar="RUN", help="a run's folder")
+    parser.add_argument("run", metavar="RUN", help="a run's folder, or RUN@STEP")
 
 
 def add_format(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""Write a run's model as Hugging Face Llama safetensors."""
+"""Write a run's model and tokenizer as a Hugging Face folder."""
 
 import argparse
 import logging

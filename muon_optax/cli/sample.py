@@ -1,4 +1,4 @@
-"""Generate text from a run's newest checkpoint."""
+"""Generate text from a run's checkpoint."""
 
 import argparse
 
@@ -8,7 +8,9 @@ from muon_optax.cli._flags import add_run, count
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_run(parser)
-    add("--prompt", default="", help="the text to continue")
+    add("--prompt", default="", help="the text to continue, or with --chat the user's message")
+    add("--chat", action="store_true", help="print the assistant's answer, by the chat template")
+    add("--system", metavar="TEXT", help="a system message; implies --chat")
     add("--tokens", type=count, metavar="N", help="the most to add; default: 200 bytes, 50 tokens")
     add("--temperature", type=float, default=0.7, help="0 is greedy; default: 0.7")
     add("--seed", type=count, default=0, metavar="N", help="default: 0")
@@ -19,4 +21,5 @@ def run(args: argparse.Namespace) -> None:
     from muon_optax.train.storage.runs import load_model
 
     options = {"tokens": args.tokens, "temperature": args.temperature, "seed": args.seed}
-    print(sample_text(*load_model(args.run), args.prompt, **options))
+    options |= {"chat": args.chat or args.system is not None, "system": args.system}
+    print(sample_text(load_model(args.run)[0], args.run, args.prompt, **options))

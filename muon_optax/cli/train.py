@@ -16,6 +16,7 @@ _KEYS = {
     "optimizer": "optimizer.name",
     "seed": "seed",
     "checkpoint_every": "checkpoint.every",
+    "parent": "parent.run",
 }
 
 
@@ -30,14 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--optimizer", choices=["muon", "adamw"], help="default: muon")
     add("--seed", type=int, metavar="N", help="seeds the weights and the order of the data")
     add("--checkpoint-every", type=int, metavar="N", help="steps between checkpoints")
-    add("--mesh", metavar="fsdp=4,tensor=2", help="sizes of the axes data, fsdp, expert, tensor")
+    add("--mesh", metavar="fsdp=4,tensor=2", help="axes: data, fsdp, expert, context, tensor")
     any_key = "any config key, such as model.width=256 or data.train.0.config=en"
     add("--set", action="append", default=[], metavar="section.key=value", help=any_key)
-    add("--dry-run", action="store_true", help="only compile; print parameters, routing, memory")
+    add("--dry-run", action="store_true", help="only compile; print sizes, routing, FLOPs, memory")
     add("--distributed", action="store_true", help="join the other hosts of a TPU pod or Slurm job")
     add("--coordinator", metavar="HOST:PORT", help="or join them by hand: where host 0 listens")
     add("--hosts", type=count, metavar="N", help="with --coordinator: how many processes")
     add("--host-id", type=count, metavar="I", help="with --coordinator: which one this is, from 0")
+    add("--from", dest="parent", metavar="RUN[@STEP]", help="start a new phase of that run")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -77,5 +79,5 @@ def run(args: argparse.Namespace) -> int:
     logger.info("done: see metrics.jsonl and loss.png in %s", config.out)
     if config.model.kind == "decoder" and not args.connected:
         logger.info("a sample of the model's text:")
-        print(sample_text(outcome.model, config))
+        print(sample_text(outcome.model, config.out))
     return 0

@@ -13,22 +13,6 @@ AttentionName = Literal["auto", "plain", "blockwise", "splash", "cudnn"]
 COMPUTE_FIELDS = ("dtype", "remat", "attention")
 
 
-def require_positive(config: object, *names: str) -> None:
-    """Raises ValueError unless each named field of `config` is above zero, or unset."""
-    for name in names:
-        value = getattr(config, name)
-        if value is not None and not value > 0:
-            raise ValueError(f"{name} must be positive, not {value}")
-
-
-def require_non_negative(config: object, *names: str) -> None:
-    """Raises ValueError unless each named field of `config` is zero or more, or unset."""
-    for name in names:
-        value = getattr(config, name)
-        if value is not None and not value >= 0:
-            raise ValueError(f"{name} must be zero or more, not {value}")
-
-
 @dataclasses.dataclass(frozen=True)
 class MLAConfig:
     """Multi-head latent attention, as in DeepSeek-V2 and GLM-5.

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 Axes = tuple[str, ...]
 
 # Outermost first, so that `tensor`, which talks the most, gets the nearest devices.
-MESH_AXES = ("data", "fsdp", "expert", "tensor")
+MESH_AXES = ("data", "fsdp", "expert", "context", "tensor")
 # Outside the experts, the expert axis is one more data axis.
 BATCH_AXES = ("data", "fsdp", "expert")
 

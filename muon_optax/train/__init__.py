@@ -3,6 +3,7 @@
 from muon_optax._common.errors import TrainError
 from muon_optax.train.config.loading import load_config
 from muon_optax.train.config.tables import Config
+from muon_optax.train.loop import Progress
 from muon_optax.train.run import Outcome, train
 from muon_optax.train.state import TrainState, state_shardings
 from muon_optax.train.step import Loss, make_train_step
@@ -12,6 +13,7 @@ __all__ = [
     "Config",
     "Loss",
     "Outcome",
+    "Progress",
     "TrainError",
     "TrainState",
     "load_config",

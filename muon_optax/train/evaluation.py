@@ -1,61 +1,148 @@
-"""The loss on held-out data."""
+"""The loss on held-out data, during a run and after it."""
 
 import contextlib
+import dataclasses
 import itertools
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from muon_optax.data import Tokenizer, merge_states
+from muon_optax._common.errors import blame
+from muon_optax.data import Recipe, Tokenizer, merge_states
 from muon_optax.train import hosts
 from muon_optax.train.loss import Batch, language_loss
 from muon_optax.train.program import Program
-from muon_optax.train.state import with_variables
+from muon_optax.train.state import TrainState, with_variables
 from muon_optax.train.step import cut
 
 
+def evaluation_sets(recipe: Recipe) -> dict[str, Recipe]:
+    """A recipe for each evaluation source, or else for each training source's holdout, by name."""
+    sets: dict[str, Recipe] = {}
+    for number, source in enumerate(recipe.eval or recipe.train):
+        name = "/".join(filter(None, (source.name, source.config)))
+        alone: dict[str, Any] = {"eval" if recipe.eval else "train": (source,)}
+        sets[f"{name} #{number}" if name in sets else name] = dataclasses.replace(recipe, **alone)
+    return sets
+
+
 class HeldOut:
-    """A run's evaluation batches, and the program that scores them.
+    """A run's evaluation batches, which its sets share equally, and the program that scores them.
 
     They are read once and kept, so each evaluation sees the same ones, and a fault in them shows
     at the start and not hours into the run.
 
     Attributes:
-        start: Where they were read from, for `Record.eval_data`.
+        starts: Where each set was read from, for `Record.eval_data`.
     """
 
-    def __init__(self, program: Program, tokenizer: Tokenizer, start: Any) -> None:
-        self.start, self._batches = start, []
-        if wanted := program.config.eval.batches:
-            with contextlib.closing(program.batches(tokenizer, start, evaluation=True)) as batches:
-                self.start = merge_states(hosts.gather(batches.get_state()))
-                self._batches = list(itertools.islice(batches, wanted))
+    def __init__(self, program: Program, tokenizer: Tokenizer, starts: list[Any]) -> None:
+        self.starts = starts
+        self._batches: dict[str, list[Batch]] = {}
+        sets = evaluation_sets(program.config.data)
+        if not (wanted := math.ceil(program.config.eval.batches / len(sets))):
+            return
+        self.starts = []
+        for (name, recipe), start in zip(sets.items(), _one_each(starts, sets), strict=True):
+            with contextlib.closing(program.batches(tokenizer, recipe)) as stream:
+                if start is not None:
+                    stream.set_state(start)
+                self.starts.append(merge_states(hosts.gather(stream.get_state())))
+                batches = list(itertools.islice(stream, wanted))
+            if any(jnp.any(batch["weights"]) for batch in batches):
+                self._batches[name] = batches
+        self._several = len(sets) > 1
         if self._batches:
             self._sums = _compile(program)
 
-    def losses(self, params: Any) -> dict[str, jax.Array]:
-        """The metrics of an evaluation, which the devices may still be computing."""
+    def losses(self, state: TrainState) -> dict[str, jax.Array]:
+        """The mean of the sets' losses, and each if there are several. It does not wait."""
         if not self._batches:
             return {}
-        return {"eval_loss": _mean([self._sums(params, batch) for batch in self._batches])}
+        sums = [
+            [self._sums(state.params, state.extra, batch) for batch in batches]
+            for batches in self._batches.values()
+        ]
+        mean, each = _means(sums)
+        named = {f"eval_loss/{name}": x for name, x in zip(self._batches, each, strict=True)}
+        return {"eval_loss": mean, **(named if self._several else {})}
+
+
+class Score(NamedTuple):
+    """A model's result on one set.
+
+    Attributes:
+        loss: The mean cross-entropy of a target, in nats.
+        perplexity: Its exponential.
+        bits_per_byte: The summed loss in bits, over the UTF-8 bytes that the targets spell. It
+            compares models with different tokenizers. A masked model has none.
+        targets: How many targets there were.
+    """
+
+    loss: float
+    perplexity: float
+    bits_per_byte: float | None
+    targets: int
+
+
+def score(
+    program: Program,
+    state: TrainState,
+    tokenizer: Tokenizer,
+    starts: list[Any],
+    batches: int | None,
+) -> dict[str, Score]:
+    """Scores each set that has targets, on its share of `batches` or on all of it."""
+    sums, sets, scores = _compile(program), evaluation_sets(program.config.data), {}
+    wanted = batches and math.ceil(batches / len(sets))
+    for (name, recipe), start in zip(sets.items(), _one_each(starts, sets), strict=True):
+        totals, size = np.zeros(2), 0.0
+        with contextlib.closing(program.batches(tokenizer, recipe)) as stream:
+            if start is not None:
+                stream.set_state(start)
+            for batch in itertools.islice(stream, wanted):
+                result = sums(state.params, state.extra, batch)
+                ids, counted = jax.device_get([batch["targets"], batch["weights"]])
+                size += float((tokenizer.byte_counts[ids] * counted).sum(dtype=np.float64))
+                totals += np.asarray(result)
+        nats, targets = totals.tolist()
+        if targets:
+            causal = size and program.config.model.kind == "decoder"
+            bits = nats / math.log(2) / size if causal else None
+            scores[name] = Score(
+                nats / targets, float(np.exp(nats / targets)), bits, round(targets)
+            )
+    return scores
+
+
+def _one_each(starts: list[Any], sets: dict[str, Recipe]) -> Sequence[Any]:
+    """Release 0.1 kept one start for all the sets together, which fits none of them alone."""
+    return starts if len(starts) == len(sets) else [None] * len(sets)
 
 
 def _compile(program: Program) -> jax.stages.Compiled:
-    """`(params, batch) -> [summed loss, targets]`."""
+    """`(params, extra, batch) -> [summed loss, targets]`."""
+    loss_of = program.own_loss or (lambda model, batch, _: language_loss(model, batch))
 
-    def evaluate(params: Any, batch: Batch) -> jax.Array:
+    def evaluate(params: Any, extra: Any, batch: Batch) -> jax.Array:
         def sums(part: Batch) -> jax.Array:
-            loss = language_loss(with_variables(program.model, params, {}), part)
-            return jnp.stack([loss.total, loss.targets])
+            model = with_variables(program.model, params, extra)
+            model.eval()  # No dropout, and running statistics.
+            loss = loss_of(model, part, jax.random.key(0))
+            return jnp.array([loss.total, loss.targets], jnp.float32)
 
         return jax.lax.map(sums, cut(batch, program.config.microbatches)).sum(0)
 
-    with jax.set_mesh(program.mesh):
-        return jax.jit(evaluate).lower(program.state.params, program.batch).compile()
+    state = program.state
+    with jax.set_mesh(program.mesh), blame("cannot compile the model"):
+        return jax.jit(evaluate).lower(state.params, state.extra, program.batch).compile()
 
 
 @jax.jit
-def _mean(sums: list[jax.Array]) -> jax.Array:
-    total, count = jnp.stack(sums).sum(0)
-    return total / count
+def _means(sums: list[list[jax.Array]]) -> tuple[jax.Array, list[jax.Array]]:
+    each = [jnp.divide(*jnp.stack(of_one_set).sum(0)) for of_one_set in sums]
+    return jnp.stack(each).mean(), each

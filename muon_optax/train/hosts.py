@@ -5,7 +5,7 @@ import contextlib
 import json
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
@@ -67,7 +67,7 @@ class StopSignal:
     def __init__(self, mesh: Mesh) -> None:
         self.number = 0
         self._received = 0
-        self._interruptible = False
+        self._may_interrupt: Callable[[], bool] | None = None
         self._handlers: dict[int, Any] = {}
         self._one_a_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
         self._votes: collections.deque[jax.Array] = collections.deque()
@@ -98,14 +98,18 @@ class StopSignal:
         return self.number
 
     @contextlib.contextmanager
-    def interruptible(self) -> Iterator[None]:
-        """Lets a signal end a wait with `Interrupted`, unless other hosts would be left waiting."""
+    def interruptible(self, still_waiting: Callable[[], bool]) -> Iterator[None]:
+        """Lets a signal end a wait with `Interrupted`, unless other hosts would be left waiting.
+
+        A signal's handler runs between any two instructions, so it asks `still_waiting` first:
+        what has already arrived is not thrown away.
+        """
         try:
-            self._interruptible = jax.process_count() == 1
+            self._may_interrupt = still_waiting if jax.process_count() == 1 else None
             self._interrupt_if_due()
             yield
         finally:
-            self._interruptible = False
+            self._may_interrupt = None
 
     def _handle(self, number: int, _: object) -> None:
         if number == self._received == signal.SIGINT:
@@ -114,6 +118,6 @@ class StopSignal:
         self._interrupt_if_due()
 
     def _interrupt_if_due(self) -> None:
-        if self._interruptible and self._received:
-            self._interruptible, self.number = False, self._received
+        if self._received and self._may_interrupt and self._may_interrupt():
+            self._may_interrupt, self.number = None, self._received
             raise Interrupted

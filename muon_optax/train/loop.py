@@ -2,91 +2,164 @@
 
 import dataclasses
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from muon_optax.data import DataError, merge_states
+from muon_optax._common.errors import DataError, TrainError
+from muon_optax.data import merge_states
 from muon_optax.train import hosts
 from muon_optax.train.evaluation import HeldOut
-from muon_optax.train.hosts import Interrupted, StopSignal
 from muon_optax.train.program import Program
-from muon_optax.train.reporting.reporter import Reporter
+from muon_optax.train.reporting.reporter import DivergedError, Reporter
 from muon_optax.train.state import TrainState
-from muon_optax.train.storage.checkpoints import VERSION, Checkpoints, Record, describe_arrays
+from muon_optax.train.storage.checkpoints import Checkpoints, describe_arrays
 from muon_optax.train.storage.folder import RunFolder
+from muon_optax.train.storage.records import Record
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """What a callback is told after each step.
+
+    Attributes:
+        step: Steps taken.
+        metrics: That step's numbers. Reading one waits for the devices, so do it sparingly.
+        model: Returns a copy of the model as it is after that step. Call it within the callback.
+    """
+
+    step: int
+    metrics: dict[str, Any]
+    model: Callable[[], Any]
+
+
+Callback = Callable[[Progress], bool | None]
 
 
 class Loop:
-    """Takes a state from `step` to the config's last step.
+    """Takes a state from `record.step` to the config's last step.
 
-    Both programs are compiled here, ahead of time, so the loop cannot recompile. Between
-    checkpoints it only queues work, and reads no result that the devices still need time for.
+    The step is compiled here, ahead of time, so the loop cannot recompile. Between checkpoints it
+    only queues work, and reads no result that the devices still need time for.
     """
 
     def __init__(
         self,
         program: Program,
+        state: TrainState,
+        record: Record,
         batches: Any,
         held_out: HeldOut,
         folder: RunFolder,
-        state: TrainState,
-        record: Record | None,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
-        self.state, self.step = state, int(state.step)
-        self._config, self._batches, self._held_out = program.config, batches, held_out
-        self._folder, self._began_with = folder, record.began_with if record else VERSION
-        self._position = batches.get_state()
+        self.state, self.step = state, record.step
+        self._config, self._model, self._record = program.config, program.model, record
+        self._batches, self._held_out = batches, held_out
+        self._folder, self._callbacks = folder, callbacks
+        self._batches_before = batches.get_state()["step"] - self.step
         batches.start_prefetch()
         self._train_step = program.compile_step()
 
-    def run(self, reporter: Reporter, checkpoints: Checkpoints, stop: StopSignal) -> None:
-        """Trains until the last step or a signal, and saves where it got to."""
+    def run(self, reporter: Reporter, checkpoints: Checkpoints, stop: hosts.StopSignal) -> None:
+        """Trains until the last step, a signal or a callback says so, and saves where it got to."""
         try:
-            self.advance(self._config.steps, reporter, checkpoints, stop)
-        except Interrupted:
-            pass
-        except DataError:
-            if jax.process_count() == 1:  # Other hosts would not know to join in.
-                self._save(reporter, checkpoints)
-            raise
-        self._save(reporter, checkpoints)
+            try:
+                self.advance(self._config.steps, reporter, checkpoints, stop)
+            except hosts.Interrupted:
+                pass
+            except DataError:
+                if jax.process_count() == 1:  # Other hosts would not know to join in.
+                    self._save(reporter, checkpoints)
+                raise
+            self._save(reporter, checkpoints)
+        except DivergedError as error:
+            raise TrainError(self._way_back(error, checkpoints.go_back(reporter.healthy))) from None
+        checkpoints.wait()
+        checkpoints.tend(reporter.healthy)
 
     def advance(
-        self, last: int, reporter: Reporter, checkpoints: Checkpoints, stop: StopSignal
+        self, last: int, reporter: Reporter, checkpoints: Checkpoints, stop: hosts.StopSignal
     ) -> None:
-        """The steady state: takes the steps up to `last`, unless a signal comes first."""
+        """The steady state: takes the steps up to `last`, unless it is told to stop first."""
+        saves = self._config.checkpoint
         while self.step < last and not stop.poll():
-            reporter.add(self._take_step(stop))
-            checkpoints.check()
-            if self.step % self._config.checkpoint.every == 0:
+            reporter.profiler.at(self.step, self.state)
+            row = self._take_step(stop)
+            reporter.add(row)
+            checkpoints.tend(reporter.healthy)
+            if self.step % saves.every == 0 or saves.is_milestone(self.step):
                 self._save(reporter, checkpoints)
+            progress = Progress(self.step, row, self._copy_of_the_model)
+            if any([callback(progress) is True for callback in self._callbacks]):  # noqa: C419 (all run)
+                return
 
-    def _take_step(self, stop: StopSignal) -> dict[str, Any]:
+    def _take_step(self, stop: hosts.StopSignal) -> dict[str, Any]:
         asked = time.perf_counter()
-        with stop.interruptible():  # An outage must not use up a preemption's grace period.
+        # An outage must not use up a preemption's grace period.
+        with stop.interruptible(self._has_no_batch_yet):
             batch = next(self._batches)
         waited = time.perf_counter() - asked
-        self._position = self._batches.get_state()
-        self.state, metrics = self._train_step(self.state, batch)
+        with jax.profiler.StepTraceAnnotation("train", step_num=self.step + 1):
+            self.state, metrics = self._train_step(self.state, batch)
         self.step += 1
-        due = self.step % self._config.eval.every == 0 or self.step == self._config.steps
-        if due:
-            metrics |= self._held_out.losses(self.state.params)
-        return {"step": self.step, **metrics, "data_wait_seconds": waited}
+        last = self.step == self._config.steps
+        if last or self.step % self._config.eval.every == 0:
+            metrics |= self._held_out.losses(self.state)
+        if last:  # No later step will show whether this one's update was sound.
+            metrics["weights_finite"] = _all_finite(self.state.params)
+        return {"step": self.step, **metrics, "tokens": self._tokens(), "data_wait_seconds": waited}
+
+    def _has_no_batch_yet(self) -> bool:
+        """The stream's position is read only to save it, so it must never be ahead of the step."""
+        return self._batches.get_state()["step"] == self._batches_before + self.step
+
+    def _tokens(self) -> int:
+        each = self._config.batch_size * self._config.seq_len
+        return self._record.tokens + (self.step - self._record.step) * each
+
+    def _copy_of_the_model(self) -> Any:
+        """The next step reuses the memory of the state's own arrays."""
+        return jax.tree.map(jnp.copy, self.state._replace(opt_state=None)).merge(self._model)
 
     def _save(self, reporter: Reporter, checkpoints: Checkpoints) -> None:
         if self.step == checkpoints.newest:
             return
-        # Logs go first: a diverged run stops here, and no checkpoint is ahead of its metrics.
-        reporter.flush()
-        self._folder.sync()
-        record = Record(
+        reporter.flush()  # A diverged run stops here, and no checkpoint is ahead of its metrics.
+        self._folder.check_owned()
+        reached = [self.step] if self._config.checkpoint.is_milestone(self.step) else []
+        data = merge_states(hosts.gather(self._batches.get_state()))
+        places = (place for reader in data["readers"].values() for place in reader["sources"])
+        self._record = dataclasses.replace(
+            self._record,
             step=self.step,
-            config=dataclasses.asdict(self._config),
-            data=merge_states(hosts.gather(self._position)),
-            eval_data=self._held_out.start,
+            data=data,
+            eval_data=self._held_out.starts,
             arrays=describe_arrays(self.state),
-            began_with=self._began_with,
+            tokens=self._tokens(),
+            milestones=self._record.milestones + reached,
+            longest=max(self._record.longest, self._config.seq_len),
+            chats=self._record.chats or any(place["chats"] for place in places),
+            platform=jax.default_backend(),
         )
-        checkpoints.save(self.state, record)
+        checkpoints.save(self.state, self._record)
+        self._folder.upload()  # After it, so that a slow bucket cannot hold the checkpoint up.
+
+    def _way_back(self, error: DivergedError, step: int | None) -> str:
+        remedy = "a lower optimizer.learning_rate"
+        if self._config.optimizer.max_grad_norm:
+            remedy += ", or a higher optimizer.max_grad_norm or optimizer.max_consecutive_skips"
+        if step is None:
+            return f"{error}. No checkpoint comes before that: start again with {remedy}"
+        return (
+            f"{error}. The last healthy checkpoint is {self._config.out}@{step}, and any later "
+            f"ones are set aside as STEP.diverged. To go back to it, run the same command with "
+            f"{remedy}"
+        )
+
+
+@jax.jit
+def _all_finite(params: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(weight).all() for weight in jax.tree.leaves(params)]).all()

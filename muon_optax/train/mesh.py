@@ -11,9 +11,10 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from muon_optax._common.errors import TrainError
-from muon_optax.models.sharding import BATCH_AXES, MESH_AXES, leaf_name, partition_specs
+from muon_optax._common.errors import TrainError, blame
+from muon_optax.models.sharding import BATCH_AXES, MESH_AXES
 from muon_optax.train.config.tables import Config, MeshConfig
+from muon_optax.train.state import path_of
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ def arrange(shape: list[int], devices: Sequence[Any]) -> np.ndarray:
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     if shape[0] % slices:
         raise TrainError(f"mesh.data ({shape[0]}) must be a multiple of the {slices} TPU slices")
-    within, between = [shape[0] // slices, *shape[1:]], [slices, 1, 1, 1]
+    within, between = [shape[0] // slices, *shape[1:]], [slices] + [1] * (len(shape) - 1)
     return mesh_utils.create_hybrid_device_mesh(
         within, between, devices, allow_split_physical_axes=True
     )
@@ -66,9 +67,9 @@ def describe_mesh(sizes: Any) -> str:
     return ",".join(f"{axis}={n}" for axis, n in sizes.items() if n and n > 1) or "data=1"
 
 
-def check_divisible(config: Config, mesh: Mesh) -> None:
-    """Refuses a mesh that cannot share out the batch, the heads or the experts."""
-    model, asked = config.model, f"the mesh {describe_mesh(mesh.shape)}"
+def check_divisible(config: Config, model: Any, mesh: Mesh) -> None:
+    """Refuses a mesh that cannot share out the batch, or that the model cannot use."""
+    asked = f"the mesh {describe_mesh(mesh.shape)}"
     shards = math.prod(mesh.shape[axis] for axis in BATCH_AXES)
     if config.batch_size % (shards * config.microbatches):
         raise TrainError(
@@ -76,23 +77,32 @@ def check_divisible(config: Config, mesh: Mesh) -> None:
             f"batch_size must be a multiple of {shards * config.microbatches}, "
             f"not {config.batch_size}"
         )
-    if model.kv_groups % mesh.shape["tensor"]:
-        key = "kv_heads" if model.kv_heads else "heads"
-        raise TrainError(f"{asked}: tensor must divide model.{key} ({model.kv_groups})")
-    if mesh.shape["expert"] > 1 and model.moe is None:
-        raise TrainError(f"{asked} has an expert axis, but model.moe is not set")
+    if config.seq_len % config.mesh.context:
+        raise TrainError(f"{asked}: context must divide seq_len ({config.seq_len})")
+    if hasattr(model, "check_mesh"):
+        with blame(asked):
+            model.check_mesh(mesh.shape)
 
 
-def param_shardings(params: Any, mesh: Mesh) -> Any:
-    """A NamedSharding for each of a `Transformer`'s weights."""
+def param_shardings(model: Any, params: Any, mesh: Mesh) -> Any:
+    """A NamedSharding for each weight: as the model says, or else fully sharded over `fsdp`."""
 
-    def place(path: jax.tree_util.KeyPath, weight: Any, spec: PartitionSpec) -> NamedSharding:
-        for size, axis in zip(weight.shape, spec, strict=False):
-            if axis is not None and size % mesh.shape[axis]:
+    def fully_sharded(weight: Any) -> PartitionSpec:
+        sizes = [size if size % mesh.shape["fsdp"] == 0 else 0 for size in weight.shape]
+        if weight.ndim < 2 or not max(sizes):
+            return PartitionSpec()
+        return PartitionSpec(*[None] * sizes.index(max(sizes)), "fsdp")
+
+    def place(keys: jax.tree_util.KeyPath, weight: Any, spec: PartitionSpec) -> NamedSharding:
+        for size, axes in zip(weight.shape, spec, strict=False):
+            along = {axis: mesh.shape[axis] for axis in jax.tree.leaves(axes)}
+            if size % math.prod(along.values()):
                 raise TrainError(
-                    f"the mesh axis {axis}={mesh.shape[axis]} does not divide the {size} of "
-                    f"{leaf_name(path)} {list(weight.shape)}: change the mesh or the model's sizes"
+                    f"the mesh axis {describe_mesh(along)} does not divide the {size} of "
+                    f"{path_of(keys)} {list(weight.shape)}: change the mesh or the model's sizes"
                 )
         return NamedSharding(mesh, spec)
 
-    return jax.tree.map_with_path(place, params, partition_specs(params))
+    if hasattr(model, "partition_specs"):
+        return jax.tree.map_with_path(place, params, model.partition_specs(params))
+    return jax.tree.map(lambda weight: NamedSharding(mesh, fully_sharded(weight)), params)

@@ -1,6 +1,7 @@
-"""A config on a mesh: its model, optimizer, shardings and programs, with nothing allocated."""
+"""A config on a mesh: its model, optimizer, shardings and step, with nothing allocated."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,17 +11,30 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 import muon_optax as mx
-from muon_optax._common.errors import blame
-from muon_optax.data import Tokenizer, token_batches
-from muon_optax.models import Transformer
-from muon_optax.models.llama import read_llama_weights
+from muon_optax._common.errors import TrainError, blame
+from muon_optax.data import Recipe, Tokenizer, token_batches
+from muon_optax.models import LanguageModel, Transformer
 from muon_optax.models.sharding import BATCH_AXES
 from muon_optax.train.config.tables import Config
-from muon_optax.train.loss import language_loss
+from muon_optax.train.loss import Batch, language_loss
 from muon_optax.train.mesh import check_divisible, make_mesh, param_shardings
 from muon_optax.train.optimizer import make_optimizer, make_schedule
-from muon_optax.train.state import TrainState, state_shardings, variables_of, with_variables
-from muon_optax.train.step import make_train_step
+from muon_optax.train.state import (
+    TrainState,
+    by_path,
+    matching,
+    only,
+    overlaid,
+    placed,
+    shardings_of,
+    state_shardings,
+    variables_of,
+)
+from muon_optax.train.step import Loss, make_train_step
+
+# `(vocab_size, rngs) -> model`, and `(model, batch, key) -> Loss`.
+ModelFactory = Callable[[int, nnx.Rngs], Any]
+LossFunction = Callable[[Any, Batch, jax.Array], Loss]
 
 _BATCH_DTYPES = {
     **dict.fromkeys(("inputs", "targets", "segment_ids", "positions"), jnp.int32),
@@ -33,96 +47,198 @@ class Program:
 
     Attributes:
         config: The config.
+        own_model: What makes the model, if it is not the config's `Transformer`.
+        own_loss: The loss, if it is not `language_loss`.
         mesh: The devices, laid out.
         model: The model, with shapes in place of arrays.
-        parameters: How many weights it has.
+        trained: The paths of the weights that are not frozen.
+        tx: The optimizer.
         state: The `TrainState`'s shapes and shardings.
         batch_sharding: How a batch is to arrive.
         batch: A batch's shapes and shardings.
         step: The jitted train step, to be traced under `mesh`.
     """
 
-    def __init__(self, config: Config, devices: Sequence[Any]) -> None:
-        self.config = config
+    def __init__(
+        self,
+        config: Config,
+        devices: Sequence[Any],
+        own_model: ModelFactory | None = None,
+        own_loss: LossFunction | None = None,
+    ) -> None:
+        self.config, self.own_model, self.own_loss = config, own_model, own_loss
         self.mesh = make_mesh(config.mesh, devices)
-        check_divisible(config, self.mesh)
-        self.batch_sharding = NamedSharding(self.mesh, PartitionSpec(BATCH_AXES))
-        self.model = nnx.eval_shape(lambda: Transformer(config.model, rngs=nnx.Rngs(0)))
-        weights = variables_of(self.model)[0]
-        self.parameters = sum(weight.size for weight in jax.tree.leaves(weights))
-        shardings = param_shardings(weights, self.mesh)
-        self._weights = _placed(weights, shardings)
+        self.model = nnx.eval_shape(self._draw)
+        self._check_model()
+        check_divisible(config, self.model, self.mesh)
+        weights, extra = variables_of(self.model)
+        self.trained = _trained_paths(config, list(by_path(weights)))
+        shardings = param_shardings(self.model, weights, self.mesh)
         with blame("optimizer"):
-            self._tx = make_optimizer(config, self.model, shardings)
-            shapes = jax.eval_shape(self._first_state, weights)
-        self._shardings = state_shardings(shapes, shardings)
-        self.state: TrainState = _placed(shapes, self._shardings)
+            self.tx = make_optimizer(config, self.model, only(shardings, self.trained))
+            shapes = jax.eval_shape(self.first_state, weights, extra)
+        self.state: TrainState = placed(shapes, state_shardings(shapes, shardings))
+        self.batch_sharding = NamedSharding(self.mesh, PartitionSpec(BATCH_AXES))
         shape = (config.batch_size, config.seq_len)
         self.batch = {
             name: jax.ShapeDtypeStruct(shape, dtype, sharding=self.batch_sharding)
             for name, dtype in _BATCH_DTYPES.items()
         }
-        clips = config.optimizer.qk_clip is not None
-        self.step = make_train_step(
-            self.model,
-            lambda model, batch, _: language_loss(model, batch, max_logits=clips),
-            self._tx,
-            microbatches=config.microbatches,
-            shardings=self._shardings,
-            schedule=make_schedule(config),
+        self.step = self._make_step()
+
+    def with_config(self, config: Config) -> "Program":
+        """The same model and loss under another config, on the same devices."""
+        if config == self.config:
+            return self
+        return Program(config, list(self.mesh.devices.flat), self.own_model, self.own_loss)
+
+    def describe_size(self) -> str:
+        """How many weights the model has, and how many of them are trained if not all."""
+        sizes = {path: weight.size for path, weight in by_path(self.state.params).items()}
+        total, trained = sum(sizes.values()), sum(sizes[path] for path in self.trained)
+        return f"{total:,}" + (f" ({trained:,} trained)" if trained < total else "")
+
+    def step_flops(self) -> float:
+        """The model FLOPs of a step: 6 a weight and token, unless the model knows better."""
+        if hasattr(self.model, "flops_per_token"):
+            each = self.model.flops_per_token(self.config.seq_len)
+        else:
+            each = 6 * sum(weight.size for weight in jax.tree.leaves(self.state.params))
+        return each * self.config.batch_size * self.config.seq_len
+
+    def create_state(self, given: Any = None) -> TrainState:
+        """The state at step 0. Each device only ever holds its own shards of it.
+
+        Args:
+            given: Float32 weights to start from. The rest are drawn.
+        """
+
+        def create(given: Any) -> TrainState:
+            return self.first_state(*self.variables(given))
+
+        return jax.jit(create, out_shardings=shardings_of(self.state))(given)
+
+    def variables(self, given: Any) -> tuple[Any, Any]:
+        """A new model's weights, with those of `given` in their place, and its other variables."""
+        weights, extra = variables_of(self._draw())
+        return overlaid(weights, given), extra
+
+    def first_state(
+        self, weights: Any, extra: Any, init: Callable[[Any], optax.OptState] | None = None
+    ) -> TrainState:
+        """The state of these float32 weights, with the optimizer's from `init` or `tx.init`."""
+        masters = only(weights, self.trained)  # Frozen weights keep all their bits.
+        halved = self.config.optimizer.master_weights
+        params = optax.tree.cast(masters, jnp.bfloat16) if halved else masters
+        opt_state = (init or self.tx.init)(params)
+        if halved:
+            params, opt_state = mx.load_masters(masters, opt_state)
+        key = jax.random.key(self.config.seed)
+        return TrainState(
+            jnp.zeros((), jnp.int32), overlaid(weights, params), extra, opt_state, key
         )
 
-    def create_state(self) -> TrainState:
-        """The state at step 0. Each device only ever holds its own shards of it."""
-        config = self.config
-        if config.init_from is None:
-
-            def draw() -> Any:
-                return variables_of(Transformer(config.model, rngs=nnx.Rngs(config.seed)))[0]
-
-            return jax.jit(lambda: self._first_state(draw()), out_shardings=self._shardings)()
-        with blame("init_from"):
-            weights = read_llama_weights(config.init_from, config.model, self._weights)
-        return jax.jit(self._first_state, out_shardings=self._shardings)(weights)
+    def weights(self, state: TrainState) -> Any:
+        """A state's weights in float32."""
+        if self.config.optimizer.master_weights:
+            return mx.read_masters(state.params, state.opt_state)
+        return state.params
 
     def compile_step(self) -> jax.stages.Compiled:
         """`(state, batch) -> (state, metrics)`."""
-        with jax.set_mesh(self.mesh), blame("optimizer"):
+        with jax.set_mesh(self.mesh), blame("cannot compile the step"):
             return self.step.lower(self.state, self.batch).compile()
 
-    def batches(self, tokenizer: Tokenizer, position: Any, *, evaluation: bool = False) -> Any:
-        """An iterator of the run's batches, on its devices, from a saved position if any."""
+    def batches(self, tokenizer: Tokenizer, held_out: Recipe | None = None) -> Any:
+        """An iterator of batches on the mesh: to train on, or else of a recipe's held-out data."""
         config = self.config
         dataset = token_batches(
-            config.data,
+            held_out or config.data,
             batch_size=config.batch_size,
             seq_len=config.seq_len,
             seed=config.seed,
-            evaluation=evaluation,
+            evaluation=held_out is not None,
             objective="causal" if config.model.kind == "decoder" else "masked",
             mask_rate=config.mask_rate,
             sharding=self.batch_sharding,
             tokenizer=tokenizer,
         )
-        batches = iter(dataset)
-        if position is not None:
-            batches.set_state(position)
-        return batches
+        return iter(dataset)
 
-    def _first_state(self, weights: Any) -> TrainState:
-        masters = self.config.optimizer.master_weights
-        params = optax.tree.cast(weights, jnp.bfloat16) if masters else weights
-        model = with_variables(self.model, params, {})
-        state = TrainState.create(model, self._tx, seed=self.config.seed)
-        if masters:
-            params, opt_state = mx.load_masters(weights, state.opt_state)
-            state = state._replace(params=params, opt_state=opt_state)
-        return state
+    def _draw(self) -> Any:
+        config, rngs = self.config.model, nnx.Rngs(self.config.seed)
+        if self.own_model is None:
+            return Transformer(config, rngs=rngs)
+        assert config.vocab_size is not None
+        model = self.own_model(config.vocab_size, rngs)
+        if not isinstance(model, nnx.Module):
+            raise TrainError(
+                f"model(vocab_size, rngs) must return an nnx.Module, not {model!r:.80}"
+            )
+        return model
+
+    def _check_model(self) -> None:
+        name = type(self.model).__name__
+        if self.own_loss is None and not isinstance(self.model, LanguageModel):
+            raise TrainError(
+                f"{name} is no muon_optax.models.LanguageModel: give it the methods encode and "
+                "output_kernel, or give train a loss of your own"
+            )
+        if self.config.optimizer.qk_clip and not hasattr(self.model, "qk_heads"):
+            raise TrainError(f"optimizer.qk_clip needs {name} to have the method qk_heads")
+        if self.own_loss and self.config.z_loss:
+            raise TrainError("z_loss is part of the built-in loss: add it to your own, or unset it")
+
+    def _make_step(self) -> Any:
+        config, shardings = self.config, shardings_of(self.state)
+        clip = config.optimizer.qk_clip
+
+        def loss(model: Any, batch: Batch, _: jax.Array) -> Loss:
+            clips = batch.get("clips", clip is not None)
+            return language_loss(model, batch, max_logits=clips, z_loss=config.z_loss)
+
+        frozen = len(self.trained) < len(jax.tree.leaves(self.state.params))
+        step = make_train_step(
+            self.model,
+            self.own_loss or loss,
+            self.tx,
+            microbatches=config.microbatches,
+            shardings=shardings,
+            schedule=make_schedule(config),
+            wrt=(lambda keys, _: "/".join(map(str, keys)) in self.trained) if frozen else None,
+        )
+        if self.own_loss or clip is None or (clip.every, clip.warmup_steps) == (1, 0):
+            return step
+
+        def step_that_may_clip(state: TrainState, batch: Batch) -> tuple[TrainState, Any]:
+            """Looks for the largest logits only if they will be used.
+
+            Skipped steps do not count towards a clip, so only the devices know which steps do.
+            """
+            since = optax.tree.get(state.opt_state, "QKClipState").count - clip.warmup_steps
+            clips = (since >= 0) & (since % clip.every == 0)
+            state, metrics = step(state, {**batch, "clips": clips})
+            return state, metrics | {"clips": clips}
+
+        return jax.jit(step_that_may_clip, donate_argnums=0, out_shardings=(shardings, None))
 
 
-def _placed(shapes: Any, shardings: Any) -> Any:
-    return jax.tree.map(
-        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-        shapes,
-        shardings,
-    )
+def is_adapter(path: str) -> bool:
+    """Whether a `Transformer`'s weight is one of LoRA's."""
+    return path.endswith(("/lora_a", "/lora_b"))
+
+
+def _trained_paths(config: Config, paths: list[str]) -> set[str]:
+    with blame("freeze"):
+        trained = set(paths) - matching(config.freeze, paths)
+    if config.model.lora:
+        trained = set(filter(is_adapter, trained))
+    if not trained:
+        raise TrainError("freeze leaves no weight to train")
+    return trained
+
+
+def on_the_mesh_of(config: Config, other: Config) -> Config:
+    """`config` with `other`'s mesh, and the sizes that must divide over it."""
+    keys = ("mesh", "batch_size", "seq_len", "microbatches")
+    return dataclasses.replace(config, **{key: getattr(other, key) for key in keys})

@@ -1,28 +1,34 @@
 """A whole run: start or resume, train, and leave the folder in order."""
 
-import dataclasses
 import logging
+import os
+import shutil
+from collections.abc import Sequence
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+from flax import nnx
 
-from muon_optax.data import load_tokenizer
-from muon_optax.models import Transformer
+from muon_optax._common.errors import TrainError, blame
+from muon_optax.data import Tokenizer, load_tokenizer
+from muon_optax.models import huggingface
 from muon_optax.train import hosts
-from muon_optax.train.config.changes import check_resumable, log_resumption, settled
+from muon_optax.train.config.changes import with_rate
 from muon_optax.train.config.loading import with_vocabulary
 from muon_optax.train.config.tables import Config
 from muon_optax.train.evaluation import HeldOut
-from muon_optax.train.hosts import StopSignal
-from muon_optax.train.loop import Loop
+from muon_optax.train.loop import Callback, Loop
 from muon_optax.train.mesh import describe_mesh
-from muon_optax.train.program import Program
+from muon_optax.train.program import LossFunction, ModelFactory, Program
+from muon_optax.train.reporting.logs import check_installed
 from muon_optax.train.reporting.plot import plot_runs
 from muon_optax.train.reporting.reporter import Reporter
-from muon_optax.train.state import TrainState
-from muon_optax.train.storage.checkpoints import Checkpoints, Record, restore_newest
-from muon_optax.train.storage.folder import TOKENIZER, RunFolder
+from muon_optax.train.start import Start, find_start, first_state
+from muon_optax.train.storage.checkpoints import Checkpoints
+from muon_optax.train.storage.folder import CHAT_TEMPLATE, ORIGIN, TOKENIZER, RunFolder, dispensable
+from muon_optax.train.storage.records import is_run
+from muon_optax.train.storage.runs import origin_of
 
 logger = logging.getLogger(__name__)
 
@@ -33,57 +39,118 @@ class Outcome(NamedTuple):
     Attributes:
         model: The model as it now is, on the run's mesh.
         step: The step it is at, and has been saved at.
-        signal: The number of the signal that stopped it early, or 0 if it finished.
+        signal: The number of the signal that stopped it early, or else 0.
     """
 
-    model: Transformer
+    model: Any
     step: int
     signal: int
 
 
-def train(config: Config) -> Outcome:
+def train(
+    config: Config,
+    *,
+    model: ModelFactory | None = None,
+    loss: LossFunction | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> Outcome:
     """Trains in `config.out`, from its newest checkpoint if it has one.
 
     For many hosts, initialize `jax.distributed` first and call this on each.
+
+    Args:
+        config: What `load_config` returns.
+        model: Makes your own model from `(vocab_size, rngs)`: a `LanguageModel`, or with `loss`
+            any `nnx.Module`. It is called under `jit`, so each device gets only its shards. Of
+            `config.model`, only `kind` and `vocab_size` then count.
+        loss: Maps `(model, batch, random key)` to a `Loss`, for training and evaluation. A batch
+            is one of `muon_optax.data.token_batches`.
+        callbacks: Each is called with a `Progress` after every step, on every host. If one returns
+            True, which it must then do on all hosts, the run saves and returns.
+
+    Raises:
+        TrainError: If the run cannot start, has diverged, or cannot save.
+        DataError: If the data is wrong, or stays out of reach.
+
+    Example:
+        outcome = train(load_config("train/tiny.toml", {"steps": 50}))
     """
-    tokenizer = load_tokenizer(config.data.tokenizer)
+    if isinstance(model, nnx.Module):
+        raise TrainError(
+            "model must make the model, as `lambda vocab_size, rngs: MyModel(...)` does"
+        )
+    check_installed(config)
+    tokenizer = load_tokenizer(config.data.tokenizer, chat_template=config.data.chat_template)
     config = with_vocabulary(config, tokenizer.vocab_size)
-    program = Program(settled(config, None), jax.devices())
+    program = Program(with_rate(config), jax.devices(), model, loss)
     logger.info(
         "%s parameters, %s, mesh %s on %s, writing to %s",
-        f"{program.parameters:,}",
+        program.describe_size(),
         config.optimizer.name,
         describe_mesh(program.mesh.shape),
         jax.devices()[0].device_kind,
         config.out,
     )
-
-    def target(record: Record) -> TrainState:
-        nonlocal program
-        if (own := settled(config, record)) != program.config:
-            program = Program(own, jax.devices())
-        check_resumable(record, own, program.state)
-        return program.state
-
     with RunFolder.open(config.out) as folder:
-        state, record = restore_newest(folder.path, target) or (None, None)
-        config = program.config
-        held_out = HeldOut(program, tokenizer, record and record.eval_data)
-        with closing(program.batches(tokenizer, record and record.data)) as feed:
-            if record is not None:
-                log_resumption(record, config)
-            loop = Loop(program, feed, held_out, folder, state or program.create_state(), record)
-            # Only now that nothing has refused the run does it change the folder.
-            with (
-                folder.claimed(dataclasses.asdict(config)),
-                StopSignal(program.mesh) as stop,
-                closing(Reporter(config, folder.local, loop.step)) as reporter,
-                closing(Checkpoints(folder.path, loop.step, config.checkpoint.keep)) as checkpoints,
-            ):
-                if hosts.is_primary() and config.data.tokenizer != "bytes" and not folder.remote:
-                    tokenizer.save(folder.local / TOKENIZER)
-                loop.run(reporter, checkpoints, stop)
+        start = find_start(config, program, folder, tokenizer)
+        program, record = start.program, start.record
+        if config.optimizer.learning_rate is None and (config.init_from or config.parent):
+            logger.info("optimizer.learning_rate is %g", program.config.optimizer.peak_rate)
+        with closing(program.batches(tokenizer)) as batches:
+            if start.resumed:
+                batches.set_state(record.data)
+            elif start.parent_data:
+                batches.continue_from(start.parent_data)
+            held_out = HeldOut(program, tokenizer, record.eval_data)
+            state = start.state or first_state(program)
+            loop = Loop(program, state, record, batches, held_out, folder, callbacks)
+            signal = _run(loop, start, folder, tokenizer)
+    return Outcome(loop.state.merge(program.model), loop.step, signal)
+
+
+def _run(loop: Loop, start: Start, folder: RunFolder, tokenizer: Tokenizer) -> int:
+    """Only now that nothing has refused the run does it change the folder."""
+    program, record = start.program, start.record
+    saves = program.config.checkpoint
+    notes: dict[str, Any] = {"run-config.json": record.config}
+    if record.lineage:
+        notes["lineage.json"] = record.lineage
+
+    def is_milestone(step: int) -> bool:
+        return step in record.milestones or saves.is_milestone(step)
+
+    with folder.claimed(notes, resumed=start.resumed):
+        if hosts.is_primary():
+            _keep_sources(program.config, folder, tokenizer, resumed=start.resumed)
+            folder.upload()
+        with (
+            hosts.StopSignal(program.mesh) as stop,
+            closing(Reporter(program, loop.state, record, folder.local)) as reporter,
+            closing(
+                Checkpoints(folder.path, record.step, saves.keep, is_milestone, start.damaged)
+            ) as checkpoints,
+        ):
+            loop.run(reporter, checkpoints, stop)
         if hosts.is_primary() and not stop.number:
-            plot_runs({folder.path.name: folder.local}, folder.local / "loss.png")
-            folder.sync()
-    return Outcome(loop.state.merge(program.model), loop.step, stop.number)
+            with dispensable("draw loss.png"):
+                plot_runs({folder.path.name: folder.local}, folder.local / "loss.png")
+    return stop.number
+
+
+def _keep_sources(config: Config, folder: RunFolder, tokenizer: Tokenizer, resumed: bool) -> None:
+    """Copies what sampling and exporting will need, so that the run outlives its sources."""
+    copy = folder.local / TOKENIZER
+    if config.data.tokenizer not in ("bytes", os.fspath(copy)) and not folder.remote:
+        tokenizer.save(copy)
+    if config.data.chat_template not in (None, "plain"):
+        (folder.local / CHAT_TEMPLATE).write_text(tokenizer.chat_templates["default"], "utf-8")
+    source = config.parent.run if config.parent else config.init_from
+    if source is None or resumed:
+        return
+    if not is_run(source):
+        with blame("init_from"):
+            huggingface.save_origin(source, folder.local / ORIGIN)
+        return
+    with origin_of(source) as origin:
+        if origin:
+            shutil.copytree(origin, folder.local / ORIGIN, dirs_exist_ok=True)

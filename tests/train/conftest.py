@@ -1,11 +1,13 @@
+import dataclasses
 import os
 
 import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from muon_optax.train import train
-from tests.train.helpers import Project
+from muon_optax.train import Config, evaluation, train
+from muon_optax.train.program import Program
+from tests.train.helpers import Project, rewound
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -28,12 +30,45 @@ def project(tmp_path_factory):
     compilation_cache.reset_cache()
 
 
+@pytest.fixture(scope="package", autouse=True)
+def shared_programs(project):
+    """Runs that differ only in what the devices never see are traced and compiled once."""
+    unseen = ["out", "data", "checkpoint", "eval", "parent", "init_from"]
+    unseen += ["tensorboard", "profile", "wandb"]
+    defaults, made = {key: getattr(Config(), key) for key in unseen}, {}
+
+    def shared(make, *, also=(), copy=False):
+        def cached(program, *args):
+            if program.own_model or program.own_loss or args:
+                return make(program, *args)
+            ignored = defaults | {key: getattr(Config(), key) for key in also}
+            key = make, repr(dataclasses.replace(program.config, **ignored))
+            if key not in made:
+                made[key] = make(program)
+            return jax.tree.map(jax.numpy.copy, made[key]) if copy else made[key]
+
+        return cached
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Program, "compile_step", shared(Program.compile_step))
+        patch.setattr(Program, "create_state", shared(Program.create_state, copy=True))
+        scorer = shared(evaluation._compile, also=["steps", "schedule"])
+        patch.setattr(evaluation, "_compile", scorer)
+        yield
+
+
 @pytest.fixture(scope="package")
 def finished(project, tmp_path_factory):
     """The folder of an undisturbed run. Tests must not change it."""
     out = tmp_path_factory.mktemp("finished")
     train(project.config(out))
     return out
+
+
+@pytest.fixture
+def out(finished, tmp_path):
+    """A copy of that run, as it was at step 16."""
+    return rewound(finished, tmp_path / "run", 16)
 
 
 @pytest.fixture

@@ -9,7 +9,10 @@ import sys
 import time
 from pathlib import Path
 
-from muon_optax.train import load_config
+import pytest
+
+from muon_optax.data import DataError
+from muon_optax.train import TrainError, load_config, train
 
 ROOT = Path(__file__).parents[2]
 STEPS = 24
@@ -29,7 +32,7 @@ readers = 2
 holdout = 0.1
 retry = {{ initial_delay = 0.01, timeout = 20.0 }}
 """
-_TIMINGS = ("tokens_per_second", "data_wait_seconds")
+_TIMINGS = ("tokens_per_second", "data_wait_seconds", "model_flops_per_second", "peak_memory_bytes")
 
 
 def write_corpus(folder, seed=0, documents=100):
@@ -101,6 +104,15 @@ def rewound(run, out, step):
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
     return {path: path.read_bytes() for path in files}
+
+
+def refusal(config, out, **options):
+    """The error that stops a run, which must leave its folder as it was."""
+    before = contents(out)
+    with pytest.raises((TrainError, DataError)) as error:
+        train(config, **options)
+    assert contents(out) == before
+    return str(error.value)
 
 
 def wait_until(condition, *processes):

@@ -1,11 +1,15 @@
 """`gs://` runs, with a local folder behind both of the clients that would reach the bucket."""
 
+import io
 import os
 import shutil
+from pathlib import Path
 
 import fsspec.implementations.local
 import pytest
+from etils import epath
 from etils.epath import backend
+from gcsfs.retry import HttpError
 from orbax.checkpoint._src.path import gcs_utils
 
 from muon_optax.train import TrainError, load_model, train
@@ -19,10 +23,25 @@ URL = "gs://bucket/run"
 def stored(tmp_path, monkeypatch):
     """The folder that stands for URL."""
 
+    listings = {}
+
     def local(path):
         return os.fspath(path).replace("gs://", f"{tmp_path}/")
 
     class Bucket(fsspec.implementations.local.LocalFileSystem):
+        """Like gcsfs, it remembers its listings until it writes or is told to forget them."""
+
+        owner = None
+
+        def ls(self, path, detail=False, **options):
+            if (path, detail) not in listings:
+                listings[path, detail] = super().ls(path, detail, **options)
+            return listings[path, detail]
+
+        def invalidate_cache(self, path=None):
+            listings.clear()
+            self.owner = None
+
         @classmethod
         def _strip_protocol(cls, path):
             return super()._strip_protocol(local(path))
@@ -32,6 +51,11 @@ def stored(tmp_path, monkeypatch):
 
         def _open(self, path, mode="rb", **options):
             assert mode in ("rb", "wb"), "a bucket cannot append"
+            if mode == "wb":
+                listings.clear()
+            elif path.endswith(".owner"):  # gcsfs reads the generation that it has listed.
+                self.owner = self.owner or Path(path).read_bytes()
+                return io.BytesIO(self.owner)
             return super()._open(path, mode, **options)
 
     def kvstore(path):
@@ -78,3 +102,21 @@ def test_a_run_that_a_later_one_has_displaced_writes_no_more(project, stored, mo
     with pytest.raises(TrainError, match="a later run has claimed gs://bucket/run"):
         train(project.config(URL))
     assert (steps_saved(stored), len(rows_of(stored))) == ([8], 8)
+
+
+@pytest.mark.parametrize("recovers", [True, False])
+def test_a_failed_upload_of_the_logs_costs_no_checkpoint(
+    project, finished, stored, monkeypatch, caplog, recovers
+):
+    copy = type(epath.Path()).copy
+
+    def upload(path, *args, **options):
+        if not (recovers and 16 in steps_saved(stored)):
+            raise HttpError({"code": 503, "message": "Service Unavailable"})
+        copy(path, *args, **options)
+
+    monkeypatch.setattr(type(epath.Path()), "copy", upload)
+    train(project.config(URL))
+    assert "cannot upload the logs to gs://bucket/run: Service Unavailable" in caplog.text
+    assert steps_saved(stored) == [8, 16, 24]
+    assert not recovers or rows_of(stored) == rows_of(finished)

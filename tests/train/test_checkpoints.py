@@ -1,7 +1,11 @@
 import asyncio
 import contextlib
+import errno
 import json
+import os
 import shutil
+import socket
+import sys
 import time
 import zlib
 
@@ -11,10 +15,22 @@ import orbax.checkpoint as ocp
 import pytest
 from etils import epath
 
-from muon_optax.data import DataError
-from muon_optax.train import TrainError, train
-from muon_optax.train.storage.checkpoints import Checkpoints, Record, restore_newest
-from tests.train.helpers import contents, rewound, rows_of, steps_saved, write_corpus
+from muon_optax.data import RetryPolicy
+from muon_optax.train import TrainError, load_model, train
+from muon_optax.train.program import Program
+from muon_optax.train.storage import checkpoints as storage
+from muon_optax.train.storage.checkpoints import Checkpoints, restore
+from muon_optax.train.storage.folder import RunFolder
+from muon_optax.train.storage.records import Record
+from tests.train.helpers import (
+    contents,
+    refusal,
+    rewound,
+    rows_of,
+    steps_saved,
+    wait_until,
+    write_corpus,
+)
 
 
 def test_a_resumed_run_repeats_every_number(project, finished, tmp_path):
@@ -86,10 +102,104 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(
     assert (out / "checkpoints" / "16.damaged").is_dir()
 
 
+def test_what_was_set_aside_is_never_replaced(project, out):
+    (out / "checkpoints" / "16.damaged").mkdir()
+    (out / "checkpoints" / "16.damaged" / "evidence").write_text("kept")
+    flip_a_bit(out / "checkpoints" / "16")
+    train(project.config(out, {"checkpoint.keep": 1}))
+    assert sorted(os.listdir(out / "checkpoints")) == ["16.damaged", "16.damaged.2", "24"]
+    assert (out / "checkpoints" / "16.damaged" / "evidence").read_text() == "kept"
+
+
+class HttpError(Exception):
+    """Like gcsfs's, which is no OSError."""
+
+
+OUTAGES = [
+    PermissionError(errno.EACCES, "Permission denied"),
+    OSError(errno.ESTALE, "Stale file handle"),
+    HttpError("Service Unavailable, 503"),
+    ValueError("UNAVAILABLE: Error reading gs://bucket/run: All 32 retry attempts failed"),
+    ValueError("PERMISSION_DENIED: Error reading local file"),
+]
+READS = {
+    "listing": (type(epath.Path()), "iterdir"),
+    "record": (type(epath.Path()), "read_bytes"),
+    "arrays": (storage, "_read_state"),
+}
+
+
+def failing(monkeypatch, read, error, times):
+    owner, name = READS[read]
+    real, left = getattr(owner, name), [error] * times
+
+    def flaky(*args):
+        if left:
+            raise left.pop()
+        return real(*args)
+
+    monkeypatch.setattr(owner, name, flaky)
+    return left
+
+
+@pytest.mark.parametrize(
+    ("read", "error"), [*zip([*READS, "arrays", "arrays"], OUTAGES, strict=True)], ids=repr
+)
+def test_an_outage_is_no_damage_and_stops_the_run_with_nothing_changed(
+    project, out, monkeypatch, read, error
+):
+    left = failing(monkeypatch, read, error, times=4)
+    message = refusal(project.config(out, {"data.retry.max_retries": 2}), out)
+    assert "Nothing shows that it is damaged" in message
+    assert len(left) == 1  # A first try and two more, and none at an older checkpoint.
+
+
+@pytest.mark.parametrize(
+    ("error", "times"), [(OUTAGES[3], 3), (ValueError("DATA_LOSS: a garbled answer"), 1)], ids=repr
+)
+def test_a_passing_fault_costs_nothing(project, finished, out, monkeypatch, caplog, error, times):
+    failing(monkeypatch, "arrays", error, times)
+    caplog.set_level("INFO", "muon_optax")
+    train(project.config(out))
+    assert "resuming from step 16" in caplog.text
+    assert sorted(os.listdir(out / "checkpoints")) == ["16", "24", "8"]
+    assert rows_of(out) == rows_of(finished)
+
+
+def test_a_file_is_not_missing_just_because_its_folder_cannot_be_entered(project, out, monkeypatch):
+    listing = type(epath.Path()).iterdir
+
+    def denied(path):
+        if path.name == "state":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return listing(path)
+
+    monkeypatch.setattr(type(epath.Path()), "iterdir", denied)
+    failing(monkeypatch, "arrays", FileNotFoundError("no _METADATA"), times=9)
+    message = refusal(project.config(out, {"data.retry.max_retries": 1}), out)
+    assert "Nothing shows that it is damaged" in message
+
+
+def test_milestones_outlast_keep_and_the_setting_that_made_them(project, finished, tmp_path):
+    out, saves = tmp_path / "run", {"every": 4, "keep": 1, "milestones": [3], "keep_every": 8}
+    train(project.config(out, {"checkpoint": saves}), callbacks=[lambda p: p.step == 14])
+    train(project.config(out, {"checkpoint": {"every": 4, "keep": 1}}))
+    assert steps_saved(out) == [3, 8, 24]
+
+    at_8, newest = (load_model(run)[0].lm_head.kernel[...] for run in (f"{out}@8", out))
+    assert (at_8 == load_model(rewound(finished, tmp_path / "8", 8))[0].lm_head.kernel[...]).all()
+    assert (at_8 != newest).any()
+    with pytest.raises(TrainError, match="no checkpoint of step 4; it has 3, 8, 24"):
+        load_model(f"{out}@4")
+    change_the_data_position(out / "checkpoints" / "8")
+    with pytest.raises(TrainError, match="8 is damaged"):  # No other stands in for a named one.
+        load_model(f"{out}@8")
+
+
 def test_a_failed_read_abandons_no_other(tmp_path, monkeypatch):
     arrays = {f"x{i}": jnp.ones(4) for i in range(20)}
     with contextlib.closing(Checkpoints(epath.Path(tmp_path), start=0, keep=1)) as checkpoints:
-        checkpoints.save(arrays, Record(1, {}, None, None, {}))
+        checkpoints.save(arrays, Record(1, {}))
     abandoned, close = [], asyncio.SelectorEventLoop.close
 
     def spy(loop):
@@ -97,24 +207,10 @@ def test_a_failed_read_abandons_no_other(tmp_path, monkeypatch):
         close(loop)
 
     monkeypatch.setattr(asyncio.SelectorEventLoop, "close", spy)
-    with pytest.raises(TrainError, match="no checkpoint in"):
-        # The wrong shape fails before the other arrays' contents are read.
-        restore_newest(epath.Path(tmp_path), lambda _: arrays | {"x0": jnp.ones(5)})
+    wrong = arrays | {"x0": jnp.ones(5)}  # This fails before the others' contents are read.
+    with pytest.raises(TrainError, match="cannot read"):
+        restore(epath.Path(tmp_path), None, lambda _: wrong, RetryPolicy(max_retries=0))
     assert not abandoned
-
-
-def refusal(config, out):
-    """The error that stops a run, which must leave its folder as it was."""
-    before = contents(out)
-    with pytest.raises((TrainError, DataError)) as error:
-        train(config)
-    assert contents(out) == before
-    return str(error.value)
-
-
-@pytest.fixture
-def out(finished, tmp_path):
-    return rewound(finished, tmp_path / "run", 16)
 
 
 @pytest.mark.parametrize(
@@ -133,6 +229,21 @@ def test_another_run_is_refused_with_the_difference(project, out, change, messag
     assert message in refusal(project.config(out, change), out)
 
 
+def test_a_refusal_names_only_the_setting_to_blame(project, out):
+    change = {"optimizer.qk_clip": True, "optimizer.weight_decay": 0.2, "eval.every": 3}
+    advice, *lines = refusal(project.config(out, change), out).splitlines()
+    assert "--from" in advice
+    assert lines == ["  optimizer.qk_clip: was unset, now set"]
+
+
+def test_raising_steps_on_a_decayed_run_is_warned_of_before_it_starts(
+    project, out, caplog, monkeypatch
+):
+    monkeypatch.setattr(Program, "compile_step", lambda _: sys.exit(caplog.text))
+    with pytest.raises(SystemExit, match=r"jumps from 0\.0225 to 0\.03.* --from .* --steps 84"):
+        train(project.config(out, {"steps": 100}))
+
+
 def test_other_files_are_refused(project, out, tmp_path):
     other = write_corpus(tmp_path / "other", seed=1)
     assert "other data" in refusal(project.config(out, data=other), out)
@@ -141,6 +252,32 @@ def test_other_files_are_refused(project, out, tmp_path):
 def test_a_second_run_in_the_folder_is_refused(project, out):
     with filelock.FileLock(out / ".lock"):
         assert "another run is using" in refusal(project.config(out), out)
+
+
+@pytest.mark.parametrize(
+    ("holder", "silent_for", "taken"),
+    [
+        ({"slurm_job": "7", "slurm_restarts": "0"}, 0, True),
+        ({"slurm_job": "7", "slurm_restarts": "1"}, 0, False),
+        ({"slurm_job": "6", "slurm_restarts": "0"}, 0, False),
+        ({"slurm_job": "6", "slurm_restarts": "0"}, 1000, True),
+        ({"slurm_job": "6", "slurm_restarts": "0", "host": socket.gethostname()}, 1000, False),
+    ],
+)
+def test_only_a_dead_nodes_lock_is_taken_over(tmp_path, monkeypatch, holder, silent_for, taken):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    (tmp_path / ".owner").write_text(json.dumps({"host": "another-node"} | holder))
+    os.utime(tmp_path / ".owner", (time.time() - silent_for,) * 2)
+    refused = pytest.raises(TrainError, match="another run is using")
+    with (
+        filelock.FileLock(tmp_path / ".lock"),
+        contextlib.nullcontext() if taken else refused,
+        RunFolder.open(str(tmp_path)),
+    ):
+        wait_until(lambda: (tmp_path / ".owner").stat().st_mtime > time.time() - 100)
+        with pytest.raises(filelock.Timeout):
+            filelock.FileLock(tmp_path / ".lock", timeout=0).acquire()
 
 
 def test_nothing_restarts_in_silence_when_every_checkpoint_is_damaged(project, out):
@@ -166,9 +303,11 @@ def test_a_harmless_change_is_allowed_and_shown(project, finished, out, caplog):
 
 def test_metrics_without_a_checkpoint_are_kept_aside(project, finished, tmp_path):
     out = rewound(finished, tmp_path / "run", 0)
+    (out / "metrics.previous.jsonl").write_text("older still")
     train(project.config(out))
     assert rows_of(out) == rows_of(finished)
-    previous = (out / "metrics.previous.jsonl").read_text()
+    assert (out / "metrics.previous.jsonl").read_text() == "older still"
+    previous = (out / "metrics.previous.2.jsonl").read_text()
     assert previous == (finished / "metrics.jsonl").read_text()
 
 
@@ -182,13 +321,13 @@ def test_a_failed_save_is_noticed_unasked_and_costs_no_older_checkpoint(out, mon
 
     def poll():
         for _ in range(6000):
-            checkpoints.check()
+            checkpoints.tend(healthy=15)
             time.sleep(0.01)
 
     monkeypatch.setattr(ocp.StandardCheckpointHandler, "finalize", fail)
     monkeypatch.setattr(ocp.AsyncCheckpointer, "wait_until_finished", wait_late)
-    with contextlib.closing(Checkpoints(epath.Path(out), start=16, keep=1)) as checkpoints:
-        checkpoints.save({"x": jnp.ones(2)}, Record(17, {}, None, None, {}))
+    with contextlib.closing(Checkpoints(epath.Path(out), start=16, keep=2)) as checkpoints:
+        checkpoints.save({"x": jnp.ones(2)}, Record(17, {}))
         with pytest.raises(TrainError, match="No space left on device"):
             poll()
     assert steps_saved(out) == [8, 16]

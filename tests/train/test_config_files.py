@@ -12,6 +12,7 @@ from muon_optax.models import MoEConfig, export_llama
 from muon_optax.train import Config, TrainError, load_config
 from muon_optax.train.config.loading import parse_assignments, with_vocabulary
 from muon_optax.train.config.optimizer import QKClipConfig, SplitConfig
+from muon_optax.train.config.tables import ParentConfig
 from tests.models.helpers import CONFIGS, make_model
 from tests.train.helpers import ROOT
 
@@ -99,7 +100,8 @@ _VALUES = st.recursive(_SCALARS, lambda x: st.lists(x) | st.dictionaries(st.text
 @hypothesis.settings(max_examples=300)
 # A string as `init_from` would be looked up on the Hub.
 @hypothesis.given(
-    st.sampled_from(sorted(set(_keys(dataclasses.asdict(Config()))) - {"init_from"})), _VALUES
+    st.sampled_from(sorted(set(_keys(dataclasses.asdict(Config()))) - {"init_from", "parent"})),
+    _VALUES,
 )
 def test_any_value_is_refused_in_words_or_survives_a_checkpoint(key, value):
     try:
@@ -134,14 +136,31 @@ def test_every_shipped_recipe_loads(recipe):
     assert all(f'"{source.path}"' in recipe.read_text() for source in data.train + data.eval)
 
 
-def test_a_recipe_is_found_beside_its_config_and_data_replaces_only_its_sources(tmp_path):
+def test_a_recipe_is_found_beside_its_config_and_data_replaces_only_its_sources(tmp_path, caplog):
     recipe = 'tokenizer = "t.json"\nreaders = 2\ntrain = [{path = "a"}]\neval = [{path = "b"}]'
     (tmp_path / "recipe.toml").write_text(recipe)
     (tmp_path / "run.toml").write_text('[data]\nrecipe = "recipe.toml"\nreaders = 4')
     data = load_config(tmp_path / "run.toml").data
     assert (data.train[0].path, data.eval[0].path, data.readers) == ("a", "b", 4)
     data = load_config(tmp_path / "run.toml", data=["x.txt", "y.txt"]).data
+    assert "its evaluation sets too" in caplog.text
     assert (data.train[0].path, data.eval, data.tokenizer) == (("x.txt", "y.txt"), (), "t.json")
+
+
+def test_data_keeps_the_configs_own_evaluation_sets(tmp_path):
+    (tmp_path / "run.toml").write_text('[[data.train]]\npath = "a"\n[[data.eval]]\npath = "b"')
+    (tmp_path / "plain.toml").write_text('train = [{path = "c"}]')
+    (tmp_path / "full.toml").write_text('train = [{path = "c"}]\neval = [{path = "d"}]')
+
+    def paths(*assignments, data=()):
+        recipe = configured(*assignments, file=tmp_path / "run.toml", data=data).data
+        return [source.path for source in recipe.train + recipe.eval]
+
+    assert paths(data="c") == paths(data=str(tmp_path / "plain.toml")) == ["c", "b"]
+    assert paths(data=str(tmp_path / "full.toml")) == ["c", "d"]
+    assert paths(f"data.recipe={tmp_path}/plain.toml") == ["c", "b"]
+    with pytest.raises(TrainError, match=r"--data and data\.recipe both"):
+        paths(f"data.recipe={tmp_path}/plain.toml", data="x")
 
 
 def test_init_from_brings_the_model_and_the_tokenizer(tmp_path):
@@ -164,8 +183,11 @@ def test_the_vocabulary_is_padded_and_never_too_small():
 
 
 def test_the_manual_lists_every_key():
-    manual = (ROOT / "docs" / "training.md").read_text()
-    config = configured("model.mla=true", "model.moe=true", "optimizer.qk_clip=true")
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    tables = ["model.mla", "model.moe", "model.lora", "optimizer.qk_clip", "profile", "wandb"]
+    config = dataclasses.replace(
+        configured(*(f"{t}=true" for t in tables)), parent=ParentConfig("a")
+    )
     keys = [key for key in _keys(dataclasses.asdict(config)) if not key.startswith("data.")]
     quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`([\w.\[\]]+)`", manual))))
     assert [key for key in keys if key.split(".")[-1] not in quoted] == []

@@ -34,6 +34,24 @@ def test_a_shipped_config_compiles(name, tmp_path, monkeypatch, capfd):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("mesh", ["data=1", "fsdp=2"])
+def test_the_optimizers_share_of_the_flops(mesh, capsys):
+    square = "model={width=64, hidden=64, heads=1, layers=2, vocab_size=320}"
+    flags = [
+        "--set",
+        square,
+        "--set",
+        "optimizer.newton_schulz.dtype=float32",
+        "--set",
+        "seq_len=8",
+    ]
+    assert main(["train", "--dry-run", "--mesh", f"data=1,{mesh}", *flags]) == 0
+    # Fourteen square blocks take five steps of three products each.
+    optimizer = 14 * 5 * 3 * 2 * 64**3
+    model = 16 * 8 * (6 * (14 * 64**2 + 64 * 320) + 2 * 12 * 64 * 4.5)
+    assert f"whose share is {optimizer / (optimizer + model):.1%}" in capsys.readouterr().out
+
+
 def test_a_pod_is_simulated_and_nothing_is_allocated(start):
     peak = "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss"
     prelude = f"import atexit, resource; atexit.register(lambda: print('peak KiB', {peak}))"

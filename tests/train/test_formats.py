@@ -14,11 +14,11 @@ import numpy as np
 import pytest
 
 from muon_optax.train import load_config, train
-from muon_optax.train.storage import checkpoints
+from muon_optax.train.storage import records
 from tests.train.helpers import column, rewound
 
 FIXTURES = Path(__file__).parent / "fixtures"
-CURRENT = FIXTURES / f"checkpoint{checkpoints.VERSION}"
+CURRENT = FIXTURES / f"checkpoint{records.VERSION}"
 # Every transformation that keeps state is switched on.
 CONFIG = """
 out = "run"
@@ -42,7 +42,7 @@ newton_schulz = { dtype = "float32" }
 
 def test_the_current_formats_have_a_fixture():
     record = json.loads((CURRENT / "run/checkpoints/3/record/metadata").read_text())
-    assert record["version"] == checkpoints.VERSION
+    assert record["version"] == records.VERSION
 
 
 @pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("checkpoint*")), ids=lambda p: p.name)

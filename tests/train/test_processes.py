@@ -9,7 +9,9 @@ import time
 import numpy as np
 import pytest
 
+from muon_optax.cli import main
 from muon_optax.train import train
+from muon_optax.train.reporting.reporter import Reporter
 from tests.fake_hub import Fault, Hub
 from tests.train.helpers import (
     STEPS,
@@ -23,19 +25,12 @@ from tests.train.helpers import (
 
 # Saving all the time makes the tiny run slow enough to be caught, and mostly mid-save.
 SAVE_ALWAYS = ("--checkpoint-every", 1)
-SIGNAL_AFTER_STEP_11 = """
-import os
-from muon_optax.train.reporting.reporter import Reporter
-add = Reporter.add
-Reporter.add = lambda self, row: (add(self, row), row["step"] == 11 and os.kill(os.getpid(), {}))
-"""
 
 
-def test_sigkill_at_any_moment_loses_nothing(project, start, tmp_path):
-    """MUON_OPTAX_KILLS=12 makes this a long test."""
-    kills = int(os.environ.get("MUON_OPTAX_KILLS", 2))
+@pytest.mark.parametrize("kills", [1, pytest.param(12, marks=pytest.mark.long)])
+def test_sigkill_at_any_moment_loses_nothing(project, start, tmp_path, kills):
     rng = random.Random(kills)
-    out, steps, mid_save = tmp_path / "run", 12 * kills, 0
+    out, steps, mid_save = tmp_path / "run", max(12 * kills, STEPS), 0
 
     def is_saving():
         return any(out.glob("checkpoints/*tmp*"))
@@ -64,13 +59,18 @@ def test_sigkill_at_any_moment_loses_nothing(project, start, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_and_exits(project, finished, start, tmp_path, number):
-    out = tmp_path / "run"
-    process = start(project.arguments(out), prelude=SIGNAL_AFTER_STEP_11.format(int(number)))
-    assert process.wait() == 128 + number
+def test_a_signal_saves_and_exits(project, finished, tmp_path, monkeypatch, caplog, number):
+    out, add = tmp_path / "run", Reporter.add
+
+    def add_and_signal(reporter, row):
+        add(reporter, row)
+        if row["step"] == 11:
+            os.kill(os.getpid(), number)
+
+    monkeypatch.setattr(Reporter, "add", add_and_signal)
+    assert main(project.arguments(out)) == 128 + number
     assert (steps_saved(out), steps_logged(out)) == ([8, 11], 11)
-    assert process.log.read_text().count(f"{number.name}: stopped at step 11") == 1
-    assert "Traceback" not in process.log.read_text()
+    assert caplog.text.count(f"{number.name}: stopped at step 11") == 1
     train(project.config(out))
     assert rows_of(out) == rows_of(finished)
 

@@ -14,6 +14,7 @@ from muon_optax.train.program import Program
 SMALL = {"batch_size": 16, "seq_len": 8, "model": {"width": 16, "layers": 2, "hidden": 32}}
 EVERYTHING = {
     "microbatches": 2,
+    "z_loss": 0.01,
     "model.mla": {"q_rank": 8, "kv_rank": 8, "nope": 4, "rope": 2, "v": 4},
     "model.moe": {"experts": 4},
     "optimizer.qk_clip.threshold": 1.0,
@@ -42,6 +43,7 @@ def test_the_data_axis_takes_the_rest_unless_it_is_stated(caplog):
         "data": 4,
         "fsdp": 2,
         "expert": 1,
+        "context": 1,
         "tensor": 1,
     }
     assert not caplog.text
@@ -70,6 +72,10 @@ def test_only_the_data_axis_crosses_between_tpu_slices():
         ({"fsdp": 3}, {}, "takes 3 devices, which does not divide 8"),
         ({"fsdp": 8}, {"microbatches": 4}, "batch_size must be a multiple of 32, not 16"),
         ({"tensor": 4}, {"model.kv_heads": 2}, "tensor must divide model.kv_heads (2)"),
+        ({"context": 2}, {"seq_len": 7}, "context must divide seq_len (7)"),
+        ({"context": 8}, {}, "must divide model.heads (4)"),
+        ({}, {"freeze": ["blocks/atention"]}, "freeze: 'blocks/atention' matches no weight"),
+        ({}, {"freeze": ["*"]}, "freeze leaves no weight to train"),
         ({"expert": 2}, {}, "has an expert axis, but model.moe is not set"),
         ({"expert": 4}, {"model.moe.experts": 6}, "expert=4 does not divide the 6 of blocks/mlp/"),
         ({"tensor": 2}, {"model.vocab_size": 259}, "does not divide the 259 of embed/embedding"),
@@ -97,6 +103,7 @@ def test_latent_attention_and_experts_on_a_three_axis_mesh_follow_one_device(cap
     shards, *many = run({"fsdp": 2, "expert": 2, "tensor": 2})
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), many, one)
     assert shards[whole.index((2, 4, 16, 32))] == (2, 2, 8, 16)  # An expert's momentum.
+    assert 20 < one[1][0]["z_loss"] < 60  # About ln(320)².
     assert shards[whole.index((320, 16))] == (160, 8)  # The embedding's moment.
     assert "rematerialization" not in capfd.readouterr().err
 
@@ -104,7 +111,7 @@ def test_latent_attention_and_experts_on_a_three_axis_mesh_follow_one_device(cap
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize(
     ("mesh", "settings"),
-    [({"fsdp": 4, "tensor": 2}, {}), ({"fsdp": 2, "expert": 4}, EVERYTHING)],
+    [({"fsdp": 2, "context": 2, "tensor": 2}, {}), ({"fsdp": 2, "expert": 4}, EVERYTHING)],
     ids=["dense", "experts"],
 )
 def test_the_step_lowers_for_accelerators(platform, mesh, settings):

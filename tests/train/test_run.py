@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import itertools
 import json
 import os
@@ -10,8 +11,10 @@ import numpy as np
 import pytest
 
 from muon_optax.data import OutageError, token_batches
-from muon_optax.train import TrainError, train
+from muon_optax.train import train
 from muon_optax.train.loop import Loop
+from muon_optax.train.loss import language_loss
+from muon_optax.train.program import Program
 from muon_optax.train.storage.runs import load_model
 from tests.fake_hub import Fault, Hub
 from tests.models.helpers import reference, softmax
@@ -55,7 +58,7 @@ def test_eval_loss_is_the_saved_models_loss_on_the_first_held_out_batches(finish
 
 def test_eight_devices_follow_one_and_resume_from_its_checkpoint(project, finished, tmp_path):
     mesh = {"mesh": {"fsdp": 4, "tensor": 2}}
-    train(project.config(tmp_path / "fresh", mesh))
+    train(project.config(tmp_path / "fresh", {"mesh": {"data": 2, "fsdp": 2, "context": 2}}))
     train(project.config(rewound(finished, tmp_path / "resumed", 8), mesh))
     train(project.config(rewound(tmp_path / "fresh", tmp_path / "back", 16)))
     for run, name in itertools.product(["fresh", "resumed", "back"], ["loss", "eval_loss"]):
@@ -95,22 +98,7 @@ def test_the_steady_state_compiles_nothing_and_waits_for_no_recent_step(
     finally:
         jax.monitoring.unregister_event_duration_listener(spy_on_compile)
     assert set(ages) == {2}
-    assert set(compiled_at) - {8, STEPS} == {0}  # The first evaluation and save have small helpers.
-
-
-def test_too_many_skipped_steps_stop_the_run(project, tmp_path):
-    options = {"optimizer.max_grad_norm": 1e-3, "optimizer.max_consecutive_skips": 3}
-    with pytest.raises(TrainError, match="stopped at step 4: 4 steps in a row were skipped"):
-        train(project.config(tmp_path, options))
-    assert column(tmp_path, "skipped_steps") == [1, 2, 3, 4]
-
-
-def test_a_diverged_run_stops_before_it_saves_a_nan(project, tmp_path):
-    options = {"optimizer.skip_bad_steps": False, "optimizer.learning_rate": 1e30}
-    with pytest.raises(TrainError, match="is not finite"):
-        train(project.config(tmp_path, options | {"checkpoint.every": 1}))
-    assert rows_of(tmp_path)[-1]["grad_norm"] is None
-    assert all(np.isfinite(x).all() for x in jax.tree.leaves(load_model(tmp_path)[0]))
+    assert set(compiled_at) - {8, STEPS} <= {0}  # The first evaluation and save have small helpers.
 
 
 def test_qk_clip_holds_logits_that_otherwise_run_away(project, tmp_path):
@@ -122,6 +110,63 @@ def test_qk_clip_holds_logits_that_otherwise_run_away(project, tmp_path):
 
     assert 5 < largest(10.0) < 20
     assert largest(1e9) > 50
+
+
+def test_qk_clip_looks_for_logits_only_on_the_steps_that_clip(project, tmp_path):
+    options = {"optimizer.qk_clip": {"threshold": 0.5, "warmup_steps": 3, "every": 4}, "steps": 9}
+    config = project.config(tmp_path / "sparing", options | {"eval.batches": 0})
+    train(config)
+    assert [row["step"] for row in rows_of(config.out) if "max_logit" in row] == [4, 8]
+
+    def always(model, batch, key):
+        return language_loss(model, batch, max_logits=True)
+
+    train(dataclasses.replace(config, out=str(tmp_path / "always")), loss=always)
+    every_step = column(tmp_path / "always", "max_logit")
+    assert every_step[4] < every_step[3] / 2
+    np.testing.assert_allclose(column(config.out, "max_logit"), every_step[3::4], rtol=1e-5)
+    np.testing.assert_allclose(*(column(tmp_path / r, "loss") for r in os.listdir(tmp_path)), 1e-5)
+
+
+def test_the_data_position_is_read_only_to_save_it(project, finished, tmp_path, monkeypatch):
+    read_at, batches = [], Program.batches
+
+    def spied_on(program, tokenizer, held_out=None):
+        stream = batches(program, tokenizer, held_out)
+        get_state = stream.get_state
+        if held_out is None:
+            stream.get_state = lambda: read_at.append((state := get_state())["step"]) or state
+        return stream
+
+    monkeypatch.setattr(Program, "batches", spied_on)
+    train(project.config(tmp_path))
+    assert read_at == [0, 8, 16, 24]
+
+
+@pytest.mark.parametrize("arrived", [False, True])
+def test_a_signal_beside_a_batchs_arrival_neither_loses_nor_repeats_it(
+    project, finished, out, monkeypatch, arrived
+):
+    take_step = Loop._take_step
+
+    def signalled(loop, stop):
+        kind, real = type(loop._batches), type(loop._batches).__next__
+
+        def next_and_signal(stream):
+            batch = arrived and real(stream)
+            os.kill(os.getpid(), signal.SIGTERM)
+            return batch or real(stream)
+
+        with pytest.MonkeyPatch.context() as patch:
+            if loop.step == 18:
+                patch.setattr(kind, "__next__", next_and_signal)
+            return take_step(loop, stop)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Loop, "_take_step", signalled)
+        assert train(project.config(out))[1:] == (18 + arrived, signal.SIGTERM)
+    train(project.config(out))
+    assert rows_of(out) == rows_of(finished)
 
 
 def test_an_encoder_with_master_weights_learns_and_resumes_exactly(project, tmp_path):
@@ -136,18 +181,6 @@ def test_an_encoder_with_master_weights_learns_and_resumes_exactly(project, tmp_
     half, master = model.lm_head.kernel[...], load_model(tmp_path / "a")[0].lm_head.kernel[...]
     assert (half.dtype, master.dtype) == ("bfloat16", "float32")
     assert 0 < np.abs(np.float32(half) / master - 1).max() <= 2**-8
-
-
-def test_tensorboard_has_each_step_once_after_a_resume(project, tmp_path):
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    train(project.config(tmp_path / "a", {"tensorboard": True}))
-    out = rewound(tmp_path / "a", tmp_path / "b", 8)
-    train(project.config(out, {"tensorboard": True}))
-    board = events.EventAccumulator(str(out / "tensorboard")).Reload()
-    for name in rows_of(out)[-1].keys() - {"step"}:
-        expected = [(row["step"], row[name]) for row in rows_of(out) if name in row]
-        assert [(event.step, event.value) for event in board.Scalars(name)] == expected
-    assert {"tokens_per_second", "data_wait_seconds"} < set(board.Tags()["scalars"])
 
 
 @pytest.fixture

@@ -30,7 +30,9 @@ def test_a_run_outlives_its_tokenizers_file(project, tmp_path):
     load_tokenizer("bytes").save(tmp_path / "tokens")
     train(project.config(tmp_path / "run", {"data.tokenizer": str(tmp_path / "tokens")}))
     shutil.rmtree(tmp_path / "tokens")
-    assert sample_text(*load_model(tmp_path / "run"), "the m", tokens=0) == "the m"
+    assert (
+        sample_text(load_model(tmp_path / "run")[0], tmp_path / "run", "the m", tokens=0) == "the m"
+    )
 
 
 def test_export_does_not_take_a_url_for_a_local_folder(finished, tmp_path, monkeypatch, capsys):
@@ -45,7 +47,7 @@ def test_transformers_reads_an_exported_run(finished, tmp_path):
     assert main(["export", str(finished), str(tmp_path)]) == 0
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path)("the muon", return_tensors="pt")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(ids["input_ids"])
-    ours = jax.jit(lambda model: model(np.array([list(b"the muon")])))(load_model(finished)[0])
+    ours = jax.jit(lambda model: model(np.array([[256, *b"the muon"]])))(load_model(finished)[0])
     np.testing.assert_allclose(theirs.logits.detach().numpy(), ours, atol=1e-4)
 
 

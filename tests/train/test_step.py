@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import muon_optax as mx
 from muon_optax.train import Loss, TrainState, make_train_step, state_shardings
 from muon_optax.train.loss import language_loss
+from muon_optax.train.state import by_path
 from tests.models.helpers import CONFIGS, make_model, packed_batch, reference, softmax
 from tests.train.helpers import ROOT
 
@@ -140,6 +141,92 @@ def test_any_flax_model_keeps_its_statistics_and_draws_fresh_dropout(make, runni
     np.testing.assert_array_equal(running_mean(model), 0)
 
 
+@pytest.mark.parametrize("make", [linen_net, nnx_net], ids=["linen", "nnx"])
+def test_a_step_skipped_for_its_norm_leaves_no_statistics(make):
+    model, tx = make(), mx.skip_bad_steps(optax.sgd(0.1), max_grad_norm=1e-3)
+    state, metrics = make_train_step(model, squared_error, tx)(TrainState.create(model, tx), BATCH)
+    assert np.isfinite(metrics["loss"])
+    assert metrics["skipped_steps"] == 1
+    assert jax.tree.all(
+        jax.tree.map(jnp.array_equal, state.extra, TrainState.create(model, tx).extra)
+    )
+
+
+class LinenSower(linen.Module):
+    collection: str
+
+    @linen.compact
+    def __call__(self, x):
+        y = linen.Dense(2, use_bias=False)(x)
+        self.sow(self.collection, "size", (y**2).sum())
+        return y
+
+
+class NnxSower(nnx.Module):
+    def __init__(self):
+        self.linear = nnx.Linear(4, 2, use_bias=False, rngs=nnx.Rngs(0))
+
+    def __call__(self, x):
+        y = self.linear(x)
+        self.sow(nnx.Intermediate, "size", (y**2).sum())
+        return y
+
+
+@pytest.mark.parametrize("kind", ["intermediates", "losses", "nnx", "nnx, called before"])
+def test_a_loss_sees_what_this_call_has_sown_and_a_batchs_scalars(kind):
+    if kind.startswith("nnx"):
+        model = NnxSower()
+        if kind != "nnx":
+            model(X + 1)
+    else:
+        model = LinenSower(kind)
+        model = model.bind(model.init(jax.random.key(0), X + 1))
+
+    def loss_fn(model, batch, key):
+        model(batch["x"])
+        (size,) = (
+            model.size.get_value() if kind.startswith("nnx") else model.variables[kind]["size"]
+        )
+        return Loss(batch["weight"] * size, len(batch["x"]))
+
+    step = make_train_step(model, loss_fn, optax.sgd(0.1), microbatches=2)
+    state = TrainState.create(model, optax.sgd(0.1))
+    (kernel,) = map(np.array, jax.tree.leaves(state.params))
+    for _ in range(2):
+        state, _ = step(state, {"x": X, "weight": 0.5})
+        kernel = kernel - 0.1 * X.T @ X @ kernel / len(X)
+    np.testing.assert_allclose(*jax.tree.leaves(state.params), kernel, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("make", "wrt", "trained"),
+    [
+        (
+            linen_net,
+            ["Dense_1", "*_0/kernel"],
+            {"Dense_0/kernel", "Dense_1/kernel", "Dense_1/bias"},
+        ),
+        (linen_net, lambda path, x: x.shape == (16, 2), {"Dense_1/kernel"}),
+        (nnx_net, "layers/3/kernel", {"layers/3/kernel"}),
+        (
+            lambda: nnx.LoRALinear(4, 2, lora_rank=2, rngs=nnx.Rngs(0)),
+            nnx.LoRAParam,
+            {"lora/lora_a", "lora/lora_b"},
+        ),
+    ],
+)
+def test_wrt_trains_some_weights_and_keeps_no_state_for_the_rest(make, wrt, trained):
+    model, tx = make(), optax.adamw(0.1, weight_decay=0.5)
+    first = TrainState.create(model, tx, wrt=wrt)
+    before = jax.device_get(by_path(first.params))
+    state, _ = make_train_step(model, squared_error, tx, wrt=wrt)(first, BATCH)
+    whole, _ = make_train_step(model, squared_error, tx)(TrainState.create(model, tx), BATCH)
+    assert set(by_path(state.opt_state[0].mu)) == trained
+    for path, weight in by_path(state.params).items():
+        expected = by_path(whole.params)[path] if path in trained else before[path]
+        np.testing.assert_allclose(weight, expected, rtol=1e-5 * (path in trained))
+
+
 def test_the_state_is_donated_and_the_model_is_not():
     model, tx, step = linear_step(1)
     state = TrainState.create(model, tx)
@@ -182,6 +269,13 @@ def test_mistakes_are_named():
         linear_step(3)[2](TrainState.create(model, tx), BATCH)
     with pytest.raises(TypeError, match=r"must return Loss\(total, targets\)"):
         make_train_step(model, lambda *_: 1.0, tx)(TrainState.create(model, tx), BATCH)
+    with pytest.raises(ValueError, match="'kernal' matches no weight; the nearest are kernel"):
+        make_train_step(model, squared_error, tx, wrt="kernal")
+    with pytest.raises(ValueError, match="selects no weight"):
+        make_train_step(model, squared_error, tx, wrt=nnx.LoRAParam)
+    net, adam = nnx_net(), optax.adam(0.1)
+    with pytest.raises(ValueError, match=r"give TrainState\.create the same wrt"):
+        make_train_step(net, squared_error, adam, wrt="*/bias")(TrainState.create(net, adam), BATCH)
     with pytest.raises(TypeError, match=r"module\.bind\(variables\)"):
         TrainState.create(LinenNet(), tx)
 

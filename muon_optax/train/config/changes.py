@@ -1,48 +1,54 @@
-"""Whether a config may carry on from a checkpoint."""
+"""What a saved run's settings were, and which of them a resume or a new phase may change."""
 
 import dataclasses
 import fnmatch
 import json
 import logging
 import operator
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+from etils import epath
 
 from muon_optax._common.checks import parse
 from muon_optax._common.errors import TrainError
+from muon_optax.models.config import COMPUTE_FIELDS
 from muon_optax.train.config.optimizer import FORMER_DEFAULTS
 from muon_optax.train.config.tables import Config, replaced
-from muon_optax.train.state import TrainState
-from muon_optax.train.storage.checkpoints import Record, describe_arrays
+from muon_optax.train.storage.folder import CHAT_TEMPLATE, TOKENIZER
+from muon_optax.train.storage.records import Record
 
 logger = logging.getLogger(__name__)
 
+# The default rates with `init_from`, by optimizer and whether LoRA is on. Pretraining's would wipe
+# out what the model knows.
+FINE_TUNING_RATES = {
+    ("muon", False): 1e-4,
+    ("muon", True): 1e-3,
+    ("adamw", False): 5e-5,
+    ("adamw", True): 5e-4,
+}
+
 # These say what the weights, the optimizer's state and the data position mean...
 _FIXED = (
-    *("model", "init_from", "optimizer.name", "optimizer.layout"),
+    *("model", "init_from", "parent", "freeze", "optimizer.name", "optimizer.layout"),
     *("data", "seed", "batch_size", "seq_len", "mask_rate"),
 )
-# ...except for these, which say how to compute them or where to find the data. The data position
-# refuses other files and another tokenizer by itself.
-_FREE = ("model.dtype", "model.remat", "data.retry", "data.tokenizer", "data.*.path")
+# ...except for these, which say how to compute them, or where to find the data and how to read
+# it. The data position refuses other files and another tokenizer by itself.
+_FREE = (
+    *(f"model.{field}" for field in COMPUTE_FIELDS),
+    *("data.retry", "data.tokenizer", "data.chat_template", "data.*.path", "data.*.max_bad_rows"),
+    *("data.*.format.quoted", "data.*.format.encoding"),
+)
+# What may change about a model whose weights are taken over.
+_ADAPTABLE = (
+    *COMPUTE_FIELDS,
+    *("rope_theta", "rope_scaling", "sliding_window", "lora"),
+    *("moe.capacity_factor", "moe.balance_weight"),
+)
 _MOST_LINES = 12
-
-
-def settled(config: Config, record: Record | None) -> Config:
-    """`config` with the defaults that are the run's own: a resumed run keeps those it began with.
-
-    Checkpoints store the result, so a later release's default cannot change a run unseen.
-    """
-    saved = record and saved_config(record)
-    rate = config.optimizer.learning_rate or (saved or config).optimizer.peak_rate
-    config = replaced(config, "optimizer.learning_rate", rate)
-    if record is None or record.began_with > 1:
-        return config
-    for key, former in FORMER_DEFAULTS.items():
-        value_in = operator.attrgetter(key)
-        if value_in(config) == value_in(Config()) and value_in(saved) == former:
-            config = replaced(config, key, former)
-    return _with_the_rate_it_had(config)
 
 
 def saved_config(record: Record) -> Config:
@@ -50,11 +56,60 @@ def saved_config(record: Record) -> Config:
     config = parse(Config, record.config)  # This fills in the keys that were added since.
     if record.began_with > 1:
         return config
-    stored = _flatten(record.config)
     for key, former in FORMER_DEFAULTS.items():
-        if not any(_under(name, (key,)) for name in stored):
+        *tables, name = key.split(".")
+        stored = record.config
+        for table in tables:
+            stored = stored.get(table) or {}
+        if name not in stored:
             config = replaced(config, key, former)
     return _with_the_rate_it_had(config)
+
+
+def with_own_tokenizer(config: Config, run: epath.Path) -> Config:
+    """`config` with the run's copies of its tokenizer and template: the originals may be gone."""
+    if config.data.chat_template not in (None, "plain") and os.path.isfile(run / CHAT_TEMPLATE):
+        config = replaced(config, "data.chat_template", os.fspath(run / CHAT_TEMPLATE))
+    if config.data.tokenizer != "bytes" and os.path.isdir(copy := run / TOKENIZER):
+        return replaced(config, "data.tokenizer", os.fspath(copy))
+    return config
+
+
+def with_rate(config: Config, earlier: Config | None = None) -> Config:
+    """Fills in the learning rate: that of the run's or its parent's past, or else the default.
+
+    Checkpoints store the result, so a later release's default cannot change a run unseen.
+    """
+    name, rate = config.optimizer.name, config.optimizer.learning_rate
+    lora = config.model.lora is not None
+    if (
+        rate is None
+        and earlier
+        and (earlier.optimizer.name, bool(earlier.model.lora)) == (name, lora)
+    ):
+        rate = earlier.optimizer.peak_rate
+    tunes = config.init_from or (earlier and (earlier.init_from or earlier.model.lora or lora))
+    if rate is None and tunes:
+        rate = FINE_TUNING_RATES[name, lora]
+    return replaced(config, "optimizer.learning_rate", rate or config.optimizer.peak_rate)
+
+
+def as_resumed(config: Config, record: Record) -> Config:
+    """`config` as it was meant when the run began, whatever the defaults have become."""
+    saved = saved_config(record)
+    config = with_rate(config, saved)
+    if record.began_with > 1:
+        return config
+    for key, former in FORMER_DEFAULTS.items():
+        value_in = operator.attrgetter(key)
+        if value_in(config) == value_in(Config()) and value_in(saved) == former:
+            config = replaced(config, key, former)
+    if config.data.eval and not saved.data.eval:  # Release 0.1's --data dropped them.
+        logger.warning("this run began without data.eval, so it goes on with its holdout")
+        config = replaced(config, "data.eval", ())
+    if (own := _with_the_rate_it_had(config)) != config:
+        logger.warning("as when this run began, aux_learning_rate is the rate of every weight")
+    return own
 
 
 def _with_the_rate_it_had(config: Config) -> Config:
@@ -64,40 +119,54 @@ def _with_the_rate_it_had(config: Config) -> Config:
     return config
 
 
-def check_resumable(record: Record, config: Config, state: TrainState) -> None:
-    """Refuses, with the difference, a config or an abstract state that is another run's."""
-    changes = _changes(record, config)
-    refused = [changes[key] for key in changes if _under(key, _FIXED) and not _under(key, _FREE)]
-    if not refused and (arrays := _differences(record.arrays, describe_arrays(state))):
-        refused = [*changes.values(), *arrays.values()]
-    if refused:
+def changes(old: Config, new: Config) -> dict[str, str]:
+    """A line for each setting that differs, by its dotted key. The folder is no setting."""
+    before, after = dataclasses.asdict(old), dataclasses.asdict(new)
+    return differences(before, after | {"out": old.out})
+
+
+def check_resumable(changed: dict[str, str], out: str, state_keys: Iterable[str] = ()) -> None:
+    """Refuses the `changes` that make it another run, and those under `state_keys`."""
+    fixed = (*_FIXED, *state_keys)
+    if refused := [changed[k] for k in changed if _under(k, fixed) and not _under(k, _FREE)]:
         raise TrainError(
-            f"{config.out} holds a different run. Undo these changes to resume it, or choose "
-            f"another --out:{_listed(refused)}"
+            f"{out} holds a different run. Undo these changes to resume it, choose another --out "
+            f"to start afresh, or make them in a new phase with --from:{listed(refused)}"
         )
-    if record.step > config.steps:
-        raise TrainError(f"{config.out} is at step {record.step}, beyond steps = {config.steps}")
 
 
-def log_resumption(record: Record, config: Config) -> None:
-    """Says where the run goes on from, and which settings are no longer the same."""
-    logger.info("resuming from step %d of %d", record.step, config.steps)
-    if changes := _changes(record, config):
-        logger.warning("these settings have changed:%s", _listed(list(changes.values())))
+def check_adaptable(theirs: Mapping[str, Any], ours: Mapping[str, Any], source: str) -> None:
+    """Refuses a `[model]` table that the weights of `source` do not fit."""
+    before, after = _flatten(theirs), _flatten(ours)
+    for key in differences(theirs, ours):
+        if not _under(key, _ADAPTABLE):
+            raise TrainError(
+                f"model.{key} is {after.get(key, 'unset')}, but {source} has "
+                f"{before.get(key, 'it unset')}: its weights fix that, so leave it unset"
+            )
 
 
-def _changes(record: Record, config: Config) -> dict[str, str]:
-    saved = dataclasses.replace(saved_config(record), out=config.out)
-    return _differences(dataclasses.asdict(saved), dataclasses.asdict(config))
-
-
-def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+    """A line for each value that differs. A table that is switched on or off is one value."""
     before, after = _flatten(old), _flatten(new)
-    return {
-        key: f"{key}: was {before.get(key, 'unset')}, now {after.get(key, 'unset')}"
-        for key in before | after
-        if before.get(key) != after.get(key)
-    }
+    lines: dict[str, str] = {}
+    for key in sorted(before | after):
+        inside = any(key.startswith(f"{table}.") for table in lines)
+        if before.get(key) != after.get(key) and not inside:
+            lines[key] = f"{key}: was {before.get(key, 'unset')}, now {after.get(key, 'unset')}"
+    return lines
+
+
+def listed_differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    """The `differences`, to follow a colon."""
+    return listed(differences(old, new).values())
+
+
+def listed(lines: Iterable[str]) -> str:
+    """The first few lines, indented, to follow a colon."""
+    lines = list(lines)
+    more = [f"and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []
+    return "".join(f"\n  {line}" for line in lines[:_MOST_LINES] + more)
 
 
 def _flatten(value: Any, key: str = "") -> dict[str, str]:
@@ -105,13 +174,9 @@ def _flatten(value: Any, key: str = "") -> dict[str, str]:
         return {} if value is None else {key: json.dumps(value)}
     items = value.items() if isinstance(value, Mapping) else enumerate(value)
     prefix = f"{key}." if key else ""
-    return {k: v for name, item in items for k, v in _flatten(item, f"{prefix}{name}").items()}
+    inner = {k: v for name, item in items for k, v in _flatten(item, f"{prefix}{name}").items()}
+    return inner | ({key: "set"} if key and isinstance(value, Mapping) else {})
 
 
-def _under(key: str, tables: tuple[str, ...]) -> bool:
+def _under(key: str, tables: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(f"{key}.", f"{table}.*") for table in tables)
-
-
-def _listed(lines: list[str]) -> str:
-    more = [f"and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []
-    return "".join(f"\n  {line}" for line in lines[:_MOST_LINES] + more)

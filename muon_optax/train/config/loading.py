@@ -1,6 +1,7 @@
-"""A `Config` from a TOML file and the command line's changes to it."""
+"""A `Config` from a TOML file, the command line's changes to it, and the run it starts from."""
 
 import dataclasses
+import logging
 import os
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,13 +11,20 @@ from typing import Any
 from muon_optax._common.checks import parse
 from muon_optax._common.errors import TrainError, blame
 from muon_optax.data import load_tokenizer, stdlib_recipe
-from muon_optax.models.llama import read_llama_config
-from muon_optax.train.config.tables import Config
+from muon_optax.models import huggingface
+from muon_optax.train.config.changes import check_adaptable, saved_config, with_own_tokenizer
+from muon_optax.train.config.tables import Config, replaced
+from muon_optax.train.storage.folder import run_path
+from muon_optax.train.storage.records import find_record, is_run, locate, no_checkpoint
+
+logger = logging.getLogger(__name__)
 
 Table = dict[str, Any]
 
 # The vocabulary is padded to this, so that it divides over any usual tensor axis.
 _VOCAB_MULTIPLE = 64
+# The keys that decide what a phase inherits.
+_READ_FIRST = ("parent", "out", "steps")
 
 
 def load_config(
@@ -27,29 +35,43 @@ def load_config(
 ) -> Config:
     """Reads a config, or starts from the defaults.
 
+    With `init_from`, the model and the tokenizer are by default that model's. With `parent`, so
+    is every other setting.
+
     Args:
         file: A TOML file.
         overrides: Values by dotted key, such as `{"model.width": 256}`. They are applied last.
-        data: Replaces the data: one recipe's TOML file, one Hub id, or files, folders and globs.
+        data: Replaces the training data: one recipe's TOML file, one Hub id, or files, folders and
+            globs. The config's own `[[data.eval]]` stays, unless that recipe has one.
+
+    Raises:
+        TrainError: At an unknown key or a wrong value, which it names.
+
+    Example:
+        load_config("train/tiny.toml", {"steps": 50}, data="notes/*.jsonl")
     """
     table = {} if file is None else _read_toml(Path(file))
     if isinstance(table.get("train"), list):
         raise TrainError(f"{file} is a data recipe, not a run's config: put --data before it")
-    if isinstance(table.get("data"), dict) and "recipe" in table["data"]:
-        recipe = Path(file or "").parent / str(table["data"].pop("recipe"))
-        table["data"] = _read_toml(recipe) | table["data"]
-    if isinstance(recipe_table := table.setdefault("data", {}), dict):
-        _choose_sources(recipe_table, [data] if isinstance(data, str) else data)
-    for key, value in (overrides or {}).items():
+    overrides, data = dict(overrides or {}), [data] if isinstance(data, str) else list(data)
+    _read_recipe(table, Path(file or "").parent, overrides.pop("data.recipe", None), bool(data))
+    for key in [key for key in overrides if key.partition(".")[0] in _READ_FIRST]:
+        _assign(table, key, overrides.pop(key))
+    if isinstance(table.get("parent"), str):
+        table["parent"] = {"run": table["parent"]}
+    if isinstance(table.get("parent"), dict) and "run" in table["parent"]:
+        table = _over_the_parent(table)
+    if isinstance(table.setdefault("data", {}), dict):
+        _choose_sources(table["data"], data)
+    for key, value in overrides.items():
         _assign(table, key, value)
-    if isinstance(source := table.get("init_from"), str):
-        _inherit_model(table, source)
-
-    config = parse(Config, table)
-    if "out" in table:
-        return config
-    name = config.optimizer.name if file is None else f"{Path(file).stem}-{config.optimizer.name}"
-    return dataclasses.replace(config, out=f"runs/{name}")
+    if "out" not in table:
+        optimizer = table.get("optimizer")
+        name = optimizer.get("name", "muon") if isinstance(optimizer, dict) else "muon"
+        table["out"] = f"runs/{name}" if file is None else f"runs/{Path(file).stem}-{name}"
+    if isinstance(source := table.get("init_from"), str | os.PathLike):
+        _inherit_model(table, os.fspath(source))
+    return parse(Config, table)
 
 
 def is_recipe(data: Sequence[str]) -> bool:
@@ -82,7 +104,7 @@ def with_vocabulary(config: Config, tokens: int | None = None) -> Config:
             f"model.vocab_size is {size}, but the tokenizer {config.data.tokenizer!r} "
             f"has {tokens} tokens"
         )
-    return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=size))
+    return replaced(config, "model.vocab_size", size)
 
 
 def _read_toml(path: Path) -> Table:
@@ -97,15 +119,32 @@ def _read_toml(path: Path) -> Table:
         raise TrainError(f"{path} is not valid TOML: {error}{hint}") from error
 
 
+def _read_recipe(table: Table, folder: Path, chosen: Any, replaced_by_data: bool) -> None:
+    """Reads `data.recipe` into `[data]`: the file's, which lies beside it, or a `chosen` one."""
+    own = table.get("data", {})
+    if not isinstance(own, dict):
+        return  # `parse` says so.
+    named = own.pop("recipe", None)
+    if chosen is not None:
+        if replaced_by_data:
+            raise TrainError("--data and data.recipe both choose the data: give one of them")
+        own.pop("train", None)
+    elif named is None:
+        return
+    path = folder / str(named) if chosen is None else Path(str(chosen))
+    recipe = _read_toml(path)
+    if replaced_by_data and recipe.pop("eval", None) and "eval" not in own:
+        logger.warning("--data replaces the sources of %s, its evaluation sets too", path)
+    table["data"] = recipe | own
+
+
 def _choose_sources(recipe: Table, data: Sequence[str]) -> None:
     """Puts `data` in place of the recipe's sources, and the built-in corpus in place of none."""
-    if data:
-        recipe.pop("eval", None)
-        if is_recipe(data):
-            recipe.pop("train", None)
-            recipe |= _read_toml(Path(data[0]))
-        else:
-            recipe["train"] = [{"path": data[0] if len(data) == 1 else list(data)}]
+    if is_recipe(data):
+        recipe.pop("train", None)
+        recipe |= _read_toml(Path(data[0]))
+    elif data:
+        recipe["train"] = [{"path": data[0] if len(data) == 1 else list(data)}]
     elif "train" not in recipe:
         built_in = stdlib_recipe()
         recipe["train"] = [dataclasses.asdict(source) for source in built_in.train]
@@ -136,18 +175,59 @@ def _index(node: Table | list[Any], name: str, key: str) -> Any:
     return int(name)
 
 
+def _over_the_parent(table: Table) -> Table:
+    """A phase's table, with its parent's settings wherever it has none."""
+    source, out = str(table["parent"]["run"]), table.get("out")
+    if not isinstance(out, str | os.PathLike):
+        raise TrainError(f"a new phase of {source} needs a folder of its own: give --out")
+    if run_path(out) == locate(source)[0]:
+        raise TrainError(f"--out is the folder of {source}. To resume that run, leave --from out")
+    resumed = _own_config(out)
+    base = dataclasses.asdict(resumed or _config_of(source))
+    # The rate is inherited later, and only by the same optimizer.
+    base["optimizer"]["learning_rate"] = None
+    if not resumed:
+        base |= {"profile": None, "wandb": base["wandb"] and base["wandb"] | {"name": None}}
+        base["checkpoint"]["milestones"] = ()
+        if table.get("steps", base["steps"]) != base["steps"]:
+            base["schedule"] |= {"warmup_steps": None, "decay_steps": None}
+    # The parent's own config file may be given again: what that started from is past.
+    whole = {"init_from": None, "parent": table["parent"], "mesh": table.get("mesh", base["mesh"])}
+    return _merged(base, table) | whole
+
+
 def _inherit_model(table: Table, source: str) -> None:
-    """Fills the model and the tokenizer in from a Hugging Face model."""
-    with blame("init_from"):
-        theirs = dataclasses.asdict(read_llama_config(source))
-    ours, recipe = table.setdefault("model", {}), table["data"]
-    if not isinstance(ours, dict) or not isinstance(recipe, dict):
+    """Fills the model and the tokenizer in from what `init_from` names."""
+    ours, recipe, out = table.setdefault("model", {}), table["data"], table["out"]
+    if not (isinstance(ours, dict) and isinstance(recipe, dict) and isinstance(out, str | Path)):
         return  # `parse` says so.
-    for key in ours.keys() & theirs.keys() - {"dtype", "remat"}:
-        if ours[key] != theirs[key]:
-            raise TrainError(
-                f"model.{key} is {ours[key]!r}, but {source} has {theirs[key]!r}: "
-                "with init_from, leave it unset"
-            )
-    table["model"] = theirs | ours
-    recipe.setdefault("tokenizer", source)
+    saved = _own_config(out)  # A run that is resumed no longer needs its source.
+    if saved is None or saved.init_from != source:
+        saved = _config_of(source) if is_run(source) else None
+    with blame("init_from"):
+        model = saved.model if saved else huggingface.read_config(source)
+    theirs = dataclasses.asdict(model) | {"lora": None}  # A run's adapters are merged.
+    table["model"] = _merged(theirs, ours)
+    wanted = parse(Config, {"model": table["model"]}).model
+    check_adaptable(theirs, dataclasses.asdict(wanted), source)
+    recipe.setdefault("tokenizer", saved.data.tokenizer if saved else source)
+
+
+def _own_config(out: str | os.PathLike[str]) -> Config | None:
+    record = find_record(run_path(out))
+    return record and with_own_tokenizer(saved_config(record), run_path(out))
+
+
+def _config_of(source: str) -> Config:
+    run, step = locate(source)
+    if (record := find_record(run, step)) is None:
+        raise no_checkpoint(source)
+    return with_own_tokenizer(saved_config(record), run)
+
+
+def _merged(base: Any, top: Any) -> Any:
+    if isinstance(base, dict) and top is True:  # A table that is on already.
+        return base
+    if not (isinstance(base, dict) and isinstance(top, dict)):
+        return top
+    return base | {key: _merged(base.get(key), value) for key, value in top.items()}

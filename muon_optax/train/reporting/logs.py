@@ -1,15 +1,20 @@
-"""Where a step's metrics go: `metrics.jsonl` and, on request, TensorBoard."""
+"""Where a step's metrics go: `metrics.jsonl` and, on request, TensorBoard and Weights & Biases."""
 
+import importlib.util
 import json
 import logging
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from muon_optax._common.errors import TrainError
+from muon_optax.train import hosts
+from muon_optax.train.config.tables import Config
+from muon_optax.train.storage.folder import METRICS, brief, dispensable
+from muon_optax.train.storage.records import Record
 
 logger = logging.getLogger(__name__)
 
@@ -31,14 +36,55 @@ def parse_rows(lines: Iterable[bytes], file: object) -> Iterator[Row]:
         yield row
 
 
+def check_installed(config: Config) -> None:
+    """Refuses a log whose library is missing, before anything is compiled."""
+    for name in ("tensorboard", "wandb"):
+        spec = getattr(config, name) and importlib.util.find_spec(name)
+        # A folder of that name, as these libraries leave behind, has no origin.
+        if getattr(config, name) and not (spec and spec.origin):
+            raise TrainError(f"the setting {name} needs `pip install 'muon-optax[{name}]'`")
+
+
+class Logs:
+    """A run's logs, on the first host. One that fails is reported once, and stops nothing."""
+
+    def __init__(self, config: Config, record: Record, folder: Path) -> None:
+        self._logs: dict[str, Any] = {}
+        self._failing: set[str] = set()
+        if not hosts.is_primary():
+            return
+        self._logs[METRICS] = JsonLines(folder / METRICS, record.step)
+        if config.tensorboard:
+            with dispensable("log to TensorBoard"):
+                self._logs["TensorBoard"] = TensorBoard(folder / "tensorboard", record.step)
+        if config.wandb:
+            with dispensable("log to Weights & Biases"):
+                self._logs["Weights & Biases"] = WeightsAndBiases(config, record, folder)
+
+    def write(self, row: Row) -> None:
+        self._each(lambda log: log.write(row))
+
+    def flush(self) -> None:
+        self._each(lambda log: log.flush())
+
+    def close(self) -> None:
+        self._each(lambda log: log.close())
+
+    def _each(self, act: Callable[[Any], None]) -> None:
+        for name, log in self._logs.items():
+            try:
+                act(log)
+            except Exception as error:  # Whatever it is, it must not cost the next checkpoint.
+                if name not in self._failing:
+                    logger.warning("cannot write to %s: %s. The run goes on", name, brief(error))
+                self._failing.add(name)
+
+
 class JsonLines:
     """Appends a line a step, after dropping those beyond `start`, which will be run again."""
 
     def __init__(self, path: Path, start: int) -> None:
-        if start == 0 and path.exists() and path.stat().st_size:
-            aside = path.replace(path.with_suffix(".previous.jsonl"))
-            logger.warning("there is no checkpoint to resume; the old metrics are now in %s", aside)
-        self._path = path
+        self._unwritten = bytearray()  # What a full disk refused, until it has room again.
         self._file = path.open("a+b", buffering=0)
         lines = path.read_bytes().splitlines(keepends=True)
         kept = 0
@@ -52,15 +98,9 @@ class JsonLines:
     def write(self, row: Row) -> None:
         # JSON has no NaN or infinity.
         plain = {name: value if math.isfinite(value) else None for name, value in row.items()}
-        line = json.dumps(plain).encode() + b"\n"
-        try:
-            while line:
-                line = line[self._file.write(line) :]
-        except OSError as error:
-            raise TrainError(
-                f"cannot write {self._path}: {error.strerror}. The checkpoints are intact: "
-                "mend the cause and run the same command again"
-            ) from error
+        self._unwritten += json.dumps(plain).encode() + b"\n"
+        while self._unwritten:
+            del self._unwritten[: self._file.write(self._unwritten)]
 
     def flush(self) -> None:
         os.fsync(self._file.fileno())
@@ -73,11 +113,9 @@ class TensorBoard:
     """Writes each metric as a scalar, and hides what an earlier attempt wrote beyond `start`."""
 
     def __init__(self, folder: Path, start: int) -> None:
-        try:
-            from tensorboard.compat.proto import event_pb2
-            from tensorboard.summary.writer.event_file_writer import EventFileWriter
-        except ImportError as error:
-            raise TrainError("tensorboard = true needs `pip install tensorboard`") from error
+        from tensorboard.compat.proto import event_pb2
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
         self._event = event_pb2.Event
         self._writer = EventFileWriter(str(folder))
         restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
@@ -95,3 +133,30 @@ class TensorBoard:
 
     def _add(self, step: int, **content: Any) -> None:
         self._writer.add_event(self._event(wall_time=time.time(), step=step, **content))
+
+
+class WeightsAndBiases:
+    """Logs to one W&B run, through every resume.
+
+    Its own step counter cannot go back, as a resume does. So `step` is logged as a metric, and is
+    the axis of the others.
+    """
+
+    def __init__(self, config: Config, record: Record, folder: Path) -> None:
+        import wandb
+
+        options = {key: value for key, value in record.config["wandb"].items() if value}
+        options.setdefault("name", os.environ.get("WANDB_NAME") or Path(config.out).name)
+        self._run = wandb.init(
+            id=record.run_id, resume="allow", dir=folder, config=record.config, **options
+        )
+        self._run.define_metric("*", step_metric="step")
+
+    def write(self, row: Row) -> None:
+        self._run.log(row)
+
+    def flush(self) -> None:
+        """Its own process writes as the rows come."""
+
+    def close(self) -> None:
+        self._run.finish()

@@ -1,42 +1,48 @@
 """Reads each step's metrics without stalling the devices, logs them, and stops a diverged run."""
 
 import collections
-import contextlib
 import logging
 import math
 import sys
-import time
 from pathlib import Path
 
 import jax
 from tqdm import tqdm
 
-from muon_optax._common.errors import TrainError
+import muon_optax as mx
 from muon_optax.train import hosts
-from muon_optax.train.config.tables import Config
-from muon_optax.train.reporting.logs import JsonLines, Row, TensorBoard
-from muon_optax.train.storage.folder import METRICS
+from muon_optax.train.program import Program
+from muon_optax.train.reporting.logs import Logs, Row
+from muon_optax.train.reporting.speed import Profiler, Speedometer
+from muon_optax.train.state import TrainState
+from muon_optax.train.storage.records import Record
 
 logger = logging.getLogger(__name__)
 
-# Steps that `tokens_per_second` is averaged over.
-_SPEED_WINDOW = 20
+
+class DivergedError(Exception):
+    """The run cannot go on from its present weights."""
 
 
 class Reporter:
-    """Takes the steps after `start`. Every host checks them, and the first one logs them."""
+    """Takes the steps after `record.step`. Every host checks them, and the first one logs them.
 
-    def __init__(self, config: Config, folder: Path, start: int) -> None:
-        self._config = config
+    Attributes:
+        healthy: The last step whose weights are known to be sound, as a good step was taken from
+            them.
+        profiler: For the loop to tell where it is.
+    """
+
+    def __init__(self, program: Program, state: TrainState, record: Record, folder: Path) -> None:
+        self._config = config = program.config
+        skips = mx.metrics(state.opt_state).get("consecutive_skips", 0)
+        self.healthy = record.step - int(skips) - 1
+        self.profiler = Profiler(config.profile, folder / "profile")
         self._pending: collections.deque[Row] = collections.deque()
-        self._times = collections.deque([time.perf_counter()], maxlen=_SPEED_WINDOW + 1)
-        self._logs: list[JsonLines | TensorBoard] = []
-        if hosts.is_primary():
-            self._logs.append(JsonLines(folder / METRICS, start))
-            if config.tensorboard:
-                self._logs.append(TensorBoard(folder / "tensorboard", start))
+        self._logs = Logs(config, record, folder)
+        self._speed = Speedometer(program)
         self._bar = tqdm(
-            initial=start,
+            initial=record.step,
             total=config.steps,
             unit="step",
             disable=not hosts.is_primary(),
@@ -54,42 +60,50 @@ class Reporter:
         """Waits for the queued steps, and puts their lines safely on the disk."""
         while self._pending:
             self._report(self._pending.popleft())
-        for log in self._logs:
-            log.flush()
+        self._logs.flush()
 
     def close(self) -> None:
-        with contextlib.ExitStack() as stack:
-            for part in (self._bar, *self._logs):
-                stack.callback(part.close)
+        for part in (self.profiler, self._bar, self._logs):
+            part.close()
 
     def _report(self, queued: Row) -> None:
-        row = dict.fromkeys(("step", "loss"))  # These lead each line.
+        row: Row = dict.fromkeys(("step", "loss"))  # These lead each line.
         row |= {k: v.item() if isinstance(v, jax.Array) else v for k, v in queued.items()}
-        self._times.append(time.perf_counter())
-        tokens = (len(self._times) - 1) * self._config.batch_size * self._config.seq_len
-        row["tokens_per_second"] = tokens / (self._times[-1] - self._times[0])
-        for log in self._logs:
-            log.write(row)
+        weights_finite = row.pop("weights_finite", True)
+        if not row.pop("clips", True):
+            del row["max_logit"]  # It was not looked for.
+        row |= self._speed.after_a_step()
+        self._logs.write(row)
         postfix = f"loss {row['loss']:.3f}, {row['tokens_per_second']:,.0f} tokens/s"
+        postfix += f", MFU {row['mfu']:.1%}" if "mfu" in row else ""
         self._bar.set_postfix_str(postfix, refresh=False)
         self._bar.update()
         if "eval_loss" in row:
-            logger.info("step %d: held-out loss %.4f", row["step"], row["eval_loss"])
-        self._check(row)
+            sets = {name.partition("/")[2]: row[name] for name in row if "eval_loss/" in name}
+            each = "".join(f"; {name} {loss:.4f}" for name, loss in sets.items())
+            logger.info("step %d: held-out loss %.4f%s", row["step"], row["eval_loss"], each)
+        self._check(row, weights_finite)
 
-    def _check(self, row: Row) -> None:
-        state = f"loss {row['loss']:.4g}, grad_norm {row['grad_norm']:.4g}"
-        skips = row.get("consecutive_skips", 0)
+    def _check(self, row: Row, weights_finite: bool) -> None:
+        step, skips = row["step"], row.get("consecutive_skips", 0)
+        numbers = f"loss {row['loss']:.4g}, grad_norm {row['grad_norm']:.4g}"
+
+        def stop(reason: str) -> DivergedError:
+            return DivergedError(f"stopped at step {step}: {reason} ({numbers})")
+
         if skips > self._config.optimizer.max_consecutive_skips:
-            raise TrainError(
-                f"stopped at step {row['step']}: {skips} steps in a row were skipped ({state}). "
-                "Lower optimizer.learning_rate, or raise optimizer.max_grad_norm or "
-                "optimizer.max_consecutive_skips, and resume from the last checkpoint"
-            )
+            raise stop(f"{skips} steps in a row were skipped")
         if skips:
-            logger.warning("step %d was skipped (%s)", row["step"], state)
+            logger.warning("step %d was skipped (%s)", step, numbers)
         elif not math.isfinite(row["grad_norm"]):
-            raise TrainError(
-                f"stopped at step {row['step']}: the gradient is not finite ({state}). "
-                "Lower optimizer.learning_rate, and resume from the last checkpoint"
-            )
+            raise stop("the gradient is not finite")
+        elif math.isfinite(row["loss"]):
+            self.healthy = step - 1
+        if step == self._config.steps:
+            for name in ("loss", "grad_norm", "eval_loss"):
+                if not math.isfinite(row.get(name, 0)):
+                    raise stop(f"the last {name} is not finite")
+            if not weights_finite:
+                raise stop("the last weights are not finite")
+            if not skips:
+                self.healthy = step

@@ -1,18 +1,14 @@
-"""Orbax checkpoints: written in the background, and verified when read.
+"""Orbax checkpoints: written in the background, verified when read, and deleted with care.
 
-`checkpoints/STEP/state` holds a `TrainState`'s arrays by name. `checkpoints/STEP/record` holds
-JSON: the format version, the config, the data positions, and checksums of the arrays and of
-itself. TensorStore alone would read a flipped bit as just another weight.
+`checkpoints/STEP/state` holds a `TrainState`'s arrays by name, and the record beside it holds their
+checksums. TensorStore alone would read a flipped bit as just another weight.
 """
 
 import asyncio
 import contextlib
-import dataclasses
-import json
-import logging
-import zlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,34 +16,28 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from muon_optax._common.errors import TrainError
+from muon_optax.data import RetryPolicy
 from muon_optax.train import hosts
 from muon_optax.train.state import TrainState
-from muon_optax.train.storage.folder import brief
+from muon_optax.train.storage.folder import brief, dispensable, unused_name
+from muon_optax.train.storage.records import (
+    CHECKPOINTS,
+    DamageError,
+    Record,
+    attempt,
+    encode_record,
+    newest_intact,
+    read_record,
+    saved_steps,
+)
 
-logger = logging.getLogger(__name__)
 
-VERSION = 2
+class Restored(NamedTuple):
+    """A checkpoint's arrays and record, and the steps of newer ones that proved to be damaged."""
 
-
-@dataclasses.dataclass(frozen=True)
-class Record:
-    """What a checkpoint holds beside its arrays, all of it JSON.
-
-    Attributes:
-        step: Steps taken.
-        config: The resolved `Config`.
-        data: The training stream's position, which any number of hosts can resume from.
-        eval_data: The start of the held-out stream, which pins its commit.
-        arrays: Each array's type and shape, by name.
-        began_with: The format version of the release that began the run.
-    """
-
-    step: int
-    config: dict[str, Any]
-    data: Any
-    eval_data: Any
-    arrays: dict[str, str]
-    began_with: int = VERSION
+    state: TrainState
+    record: Record
+    damaged: list[int]
 
 
 def describe_arrays(state: TrainState) -> dict[str, str]:
@@ -59,127 +49,154 @@ def describe_arrays(state: TrainState) -> dict[str, str]:
     }
 
 
-def restore_newest(
-    run: epath.Path, target: Callable[[Record], TrainState]
-) -> tuple[TrainState, Record] | None:
-    """Reads the newest intact checkpoint, or None if there are none at all. It writes nothing.
+def restore(
+    run: epath.Path, step: int | None, target: Callable[[Record], TrainState], retry: RetryPolicy
+) -> Restored | None:
+    """Reads a checkpoint on all hosts, or gives None if the run has none. It writes nothing.
 
     Args:
         run: The run's folder.
-        target: Returns the abstract, sharded state to restore a record's arrays to. It may refuse
-            the record by raising TrainError.
+        step: Which checkpoint; by default the newest intact one.
+        target: Returns the abstract, sharded state to restore a record's arrays to, which may
+            leave some out. It may refuse the record by raising TrainError.
+        retry: How long to wait for the storage.
     """
-    folder = run / "checkpoints"
-    steps = hosts.gather(_saved_steps(folder))[0]
-    for step in reversed(steps):
-        try:
-            record, checksums = _on_all_hosts(_read_record, folder / str(step))
-            state = _on_all_hosts(_read_state, folder / str(step), target(record))
-            for name, checksum in _checksums(state).items():
-                if checksum != checksums[name]:
-                    raise _Damaged(f"{name} does not match its checksum")
-        except _Damaged as error:
-            logger.warning(
-                "checkpoint %s is damaged, so it is not used: %s", folder / str(step), error
-            )
-        else:
-            return state, record
-    if steps:
-        raise TrainError(
-            f"no checkpoint in {folder} can be read, and nothing was changed. "
-            "To start again, choose another --out"
-        )
-    return None
+
+    def read(checkpoint: epath.Path) -> tuple[TrainState, Record]:
+        record, checksums = attempt(lambda: read_record(checkpoint), checkpoint, hosts.gather)
+        wanted = target(record)
+        state = attempt(lambda: _read_state(checkpoint, wanted), checkpoint, hosts.gather)
+        for name, checksum in _checksums(state).items():
+            if checksum != checksums[name]:
+                raise DamageError(f"{name} does not match its checksum")
+        return state, record
+
+    found, damaged = newest_intact(run, step, read, retry, hosts.gather)
+    return None if found is None else Restored(*found, damaged)
 
 
 class Checkpoints:
-    """Saves the steps after `start`, one at a time, and deletes all but the newest `keep`."""
+    """Saves the steps after `start`, one at a time, and deletes those that are no longer needed.
 
-    def __init__(self, run: epath.Path, start: int, keep: int) -> None:
-        self._folder = run / "checkpoints"
-        self.newest = self._checked = start
+    A checkpoint is known to be healthy only once a later step has been taken from its weights. So
+    the deleting is done here, after that step, and not by Orbax as soon as a save is complete.
+
+    Attributes:
+        newest: The last step that was saved, or is being saved.
+    """
+
+    def __init__(
+        self,
+        run: epath.Path,
+        start: int,
+        keep: int,
+        is_milestone: Callable[[int], bool] = lambda _: False,
+        damaged: Iterable[int] = (),
+    ) -> None:
+        self._folder, self._keep, self._is_milestone = run / CHECKPOINTS, keep, is_milestone
+        self.newest = self._start = start
+        self._saving = False
+        self._deleter = futures.ThreadPoolExecutor(1)
         with self._explained():
-            if hosts.is_primary():
-                _set_aside_after(self._folder, start)
-            hosts.gather(None)  # No host may list the folder before that.
+            self._set_aside(damaged, "damaged")  # Their steps will recur.
+            self._steps: list[int] = hosts.gather(saved_steps(run))[0]
+            if self._steps and self._steps[-1] > start:
+                raise TrainError(
+                    f"{self._folder} holds step {self._steps[-1]}, which was not there when this "
+                    "run started: run the same command again"
+                )
             options = ocp.CheckpointManagerOptions(
-                preservation_policy=ocp.checkpoint_managers.LatestN(keep),
-                cleanup_tmp_directories=True,
-                lightweight_initialize=True,
+                cleanup_tmp_directories=True, lightweight_initialize=True
             )
             self._manager = ocp.CheckpointManager(self._folder, options=options)
 
     def save(self, state: TrainState, record: Record) -> None:
         """Returns once the arrays are off the devices. The checkpoint appears whole, or never."""
-        content = {"version": VERSION, **dataclasses.asdict(record), "checksums": _checksums(state)}
         items = ocp.args.Composite(
             state=ocp.args.StandardSave(_by_name(state)),
-            record=ocp.args.JsonSave({**content, "crc32": _crc32(content)}),
+            record=ocp.args.JsonSave(encode_record(record, _checksums(state))),
         )
+        self.wait()
         with self._explained():
             self._manager.save(record.step, args=items, force=True)
-        self.newest = record.step
+        self.newest, self._saving = record.step, True
 
-    def check(self) -> None:
-        """Raises if the save in the background has failed. It does not wait."""
-        # Not `check_for_errors`: it can take the error away from Orbax's own thread, which then
-        # believes in the new checkpoint and deletes an old one.
-        if self._checked != self.newest and not self._manager.is_saving_in_progress():
-            self._checked = self.newest
+    def wait(self) -> None:
+        """Waits for the save in the background, and raises if it has failed."""
+        if self._saving:
+            self._saving = False
             with self._explained():
                 self._manager.wait_until_finished()
+            self._steps.append(self.newest)
+
+    def tend(self, healthy: int) -> None:
+        """Raises if a save has failed, and deletes what is no longer needed. It does not wait.
+
+        Args:
+            healthy: The last step from whose weights a good step was taken. Checkpoints that are
+                more than one step later were saved during a streak of skipped steps, and do not
+                count among those to keep.
+        """
+        if self._saving and not self._manager.is_saving_in_progress():
+            self.wait()
+        needed = {
+            *[step for step in self._steps if step <= healthy + 1][-self._keep :],
+            *[step for step in self._steps if step <= healthy][-1:],
+            *self._steps[-1:],
+        }
+        for step in [s for s in self._steps if s not in needed and not self._is_milestone(s)]:
+            self._steps.remove(step)
+            if hosts.is_primary():
+                self._deleter.submit(self._delete, step)
+
+    def go_back(self, healthy: int) -> int | None:
+        """Sets aside what was saved after the last healthy checkpoint, and returns that one's step.
+
+        Failing one that is known to be healthy, it takes the last before the streak, or the one
+        that this run resumed from.
+        """
+        self.wait()
+        limits = (healthy, healthy + 1, self._start)
+        last = next((s for limit in limits for s in reversed(self._steps) if s <= limit), None)
+        with self._explained():
+            self._set_aside([step for step in self._steps if step > (last or 0)], "diverged")
+        return last
 
     def close(self) -> None:
-        """Waits for the last save."""
+        """Waits for the last save, and for the deletions."""
         with self._explained():
+            self._deleter.shutdown()
             self._manager.close()
+
+    def _delete(self, step: int) -> None:
+        with dispensable(f"delete the old checkpoint {step}"):
+            (self._folder / str(step)).rmtree()
+
+    def _set_aside(self, steps: Iterable[int], why: str) -> None:
+        if hosts.is_primary():
+            for step in steps:
+                aside = self._folder / unused_name(self._folder, f"{step}.{why}")
+                (self._folder / str(step)).rename(aside)
+        hosts.gather(None)  # No host may list the folder, or exit, before that.
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError) as error:  # TensorStore's failures are ValueErrors.
+        except (TrainError, MemoryError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:  # TensorStore raises ValueError, and gcsfs its own classes.
             raise TrainError(
                 f"cannot write a checkpoint in {self._folder}: {brief(error)}. The earlier ones "
                 "are intact: mend the cause and run the same command again"
             ) from error
 
 
-class _Damaged(Exception):
-    pass
-
-
-def _on_all_hosts(read: Callable[..., Any], *args: Any) -> Any:
-    """Calls `read`. Hosts read different files, so damage that one meets is raised on all."""
-    result = problem = None
-    try:
-        result = read(*args)
-    except (TrainError, MemoryError, jax.errors.JaxRuntimeError):
-        raise
-    except Exception as error:  # Orbax passes on whatever a broken file causes.
-        problem = brief(error.__cause__ or error)
-    if problems := list(filter(None, hosts.gather(problem))):
-        raise _Damaged(problems[0])
-    return result
-
-
-def _read_record(checkpoint: epath.Path) -> tuple[Record, dict[str, int]]:
-    content = json.loads((checkpoint / "record" / "metadata").read_bytes())
-    if content.pop("crc32") != _crc32(content):
-        raise ValueError("its record does not match its checksum")
-    if (version := content.pop("version")) > VERSION:
-        raise TrainError(
-            f"{checkpoint} has format version {version}, and this muon-optax reads up to "
-            f"{VERSION}: upgrade it"
-        )
-    checksums = content.pop("checksums")
-    return Record(**{"began_with": version} | content), checksums
-
-
 def _read_state(checkpoint: epath.Path, target: TrainState) -> TrainState:
     # A checkpointer would wait for hosts whose read has failed; the bare handler does not.
     wanted = _by_name(target)
-    args = ocp.args.PyTreeRestore(wanted, ocp.checkpoint_utils.construct_restore_args(wanted))
+    how = ocp.checkpoint_utils.construct_restore_args(wanted)
+    args = ocp.args.PyTreeRestore(wanted, how, partial_restore=True)
     registry = ocp.type_handlers.create_type_handler_registry((jax.Array, _FinishesReads()))
     with contextlib.closing(ocp.PyTreeCheckpointHandler(type_handler_registry=registry)) as handler:
         arrays = handler.restore(checkpoint / "state", args=args)
@@ -199,20 +216,6 @@ class _FinishesReads(ocp.type_handlers.ArrayHandler):
         finally:
             while reads := asyncio.all_tasks() - others:
                 await asyncio.gather(*reads, return_exceptions=True)
-
-
-def _saved_steps(folder: epath.Path) -> list[int]:
-    named = [path for path in folder.iterdir() if path.name.isdigit()] if folder.exists() else []
-    return sorted(int(path.name) for path in named if ocp.utils.is_checkpoint_finalized(path))
-
-
-def _set_aside_after(folder: epath.Path, start: int) -> None:
-    """Renames the checkpoints that could not be resumed from, since their steps will recur."""
-    for step in _saved_steps(folder):
-        if step > start:
-            aside = folder / f"{step}.damaged"
-            aside.rmtree(missing_ok=True)
-            (folder / str(step)).rename(aside)
 
 
 def _by_name(state: TrainState, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
@@ -236,7 +239,3 @@ def _sum_bits(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
         return x.view(f"uint{8 * x.dtype.itemsize}").sum(dtype=jnp.uint32)
 
     return jax.tree.map(total, arrays)
-
-
-def _crc32(content: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(content, sort_keys=True).encode())

@@ -1,10 +1,15 @@
 """A run's folder, on a disk or in a bucket, and who may write there."""
 
 import contextlib
+import itertools
 import json
+import logging
 import os
 import re
+import socket
 import tempfile
+import threading
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,12 +17,20 @@ from typing import Any
 
 import filelock
 from etils import epath
+from etils.epath import backend
 
 from muon_optax._common.errors import TrainError, blame
 from muon_optax.train import hosts
 
+logger = logging.getLogger(__name__)
+
 METRICS = "metrics.jsonl"
 TOKENIZER = "tokenizer"
+CHAT_TEMPLATE = "chat_template.jinja"
+ORIGIN = "origin"
+_OWNER, _LOCK = ".owner", ".lock"
+# Seconds between a lock holder's signs of life, and without one after which it counts as dead.
+_HEARTBEAT, _DEAD_AFTER = 20, 300
 
 
 def run_path(name: str | os.PathLike[str]) -> epath.Path:
@@ -28,10 +41,56 @@ def run_path(name: str | os.PathLike[str]) -> epath.Path:
     return epath.Path(name) if is_url else epath.Path(os.path.realpath(os.path.expanduser(name)))
 
 
+def in_bucket(path: epath.Path) -> bool:
+    """Whether `path` is a URL."""
+    return "://" in os.fspath(path)
+
+
+def forget_listings(path: epath.Path) -> None:
+    """Makes the next look at a bucket a real one: gcsfs never refreshes what it has listed."""
+    if in_bucket(path):
+        backend.fsspec_backend.fs(path).invalidate_cache()
+
+
+def names_in(folder: epath.Path) -> list[str]:
+    """What a folder holds now, or nothing if there is no such folder.
+
+    Other failures are raised. `exists` would answer False to some, such as a denied permission.
+    """
+    forget_listings(folder)
+    try:
+        return [path.name for path in folder.iterdir()]
+    except FileNotFoundError:
+        return []
+
+
+def unused_name(folder: epath.Path, stem: str, suffix: str = "") -> str:
+    """A name to set something aside under, without replacing what was set aside before."""
+    taken = names_in(folder)
+    numbered = (f"{stem}.{n}{suffix}" for n in itertools.count(2))
+    return next(name for name in itertools.chain([stem + suffix], numbered) if name not in taken)
+
+
+def brief(error: BaseException) -> str:
+    """An error on one short line, without the paths and payloads that TensorStore adds."""
+    text = re.sub(r'"([^"]*)"', lambda m: '"..."' if "/" in m[1] else m[0], str(error))
+    text = re.split(r" \[[a-z_ ]+='", text)[0]
+    return " ".join(text.split())[:400] or type(error).__name__
+
+
+@contextlib.contextmanager
+def dispensable(action: str) -> Iterator[None]:
+    """Reports any failure of something that training can do without, and goes on."""
+    try:
+        yield
+    except Exception as error:  # Storage and logging clients each have their own classes.
+        logger.warning("cannot %s: %s. The run goes on", action, brief(error))
+
+
 class RunFolder:
     """The folder of one run.
 
-    A bucket cannot append, so logs are written under `local` and uploaded by `sync`. On a disk,
+    A bucket cannot append, so logs are written under `local` and sent by `upload`. On a disk,
     `local` is the folder itself.
 
     A bucket cannot lock either. There the later of two runs claims the folder, which is what a
@@ -40,8 +99,9 @@ class RunFolder:
 
     def __init__(self, path: epath.Path, local: Path) -> None:
         self.path, self.local = path, local
+        self.remote = in_bucket(path)
         self._owner = ""
-        self.remote = os.fspath(path) != os.fspath(local)
+        self._uploaded: dict[Path, tuple[int, int]] = {}
 
     @classmethod
     @contextlib.contextmanager
@@ -49,32 +109,32 @@ class RunFolder:
         """Creates the folder and, on a disk, locks it until the block or the process ends."""
         path = run_path(name)
         with contextlib.ExitStack() as stack:
-            if "://" in name:
+            if in_bucket(path):
                 local = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             else:
                 local = Path(path)
                 with blame(f"cannot make the folder {name}"):
                     local.mkdir(parents=True, exist_ok=True)
-            if hosts.is_primary():
-                try:
-                    stack.enter_context(filelock.FileLock(local / ".lock", timeout=0))
-                except filelock.Timeout:
-                    raise TrainError(
-                        f"another run is using {name}: stop it, or choose another --out"
-                    ) from None
+                if hosts.is_primary():
+                    stack.enter_context(_locked(local, name))
             yield cls(path, local)
 
     @contextlib.contextmanager
-    def claimed(self, config: dict[str, Any]) -> Iterator[None]:
-        """Marks the folder as this run's, with its config for people to read; syncs at the end."""
-        if hosts.is_primary():
-            self._owner = uuid.uuid4().hex
-            (self.path / ".owner").write_text(self._owner)
-            (self.path / "run-config.json").write_text(json.dumps(config, indent=2) + "\n")
-            if self.remote and (self.path / METRICS).exists():
-                (self.path / METRICS).copy(self.local / METRICS)
-        self._owner = hosts.gather(self._owner)[0]
-        if not all(hosts.gather(self._is_owned())):
+    def claimed(self, notes: dict[str, Any], *, resumed: bool) -> Iterator[None]:
+        """Marks the folder as this run's, and uploads the logs at the end.
+
+        Args:
+            notes: JSON for people to read, by file name.
+            resumed: Whether the metrics that the folder holds are this run's.
+        """
+        try:
+            if hosts.is_primary():
+                self._claim(notes, resumed)
+            self._owner = hosts.gather(self._owner)[0]
+            seen = self._current_owner()
+        except Exception as error:  # As in `dispensable`.
+            raise TrainError(f"cannot write in {self.path}: {brief(error)}") from error
+        if not all(hosts.gather(seen == self._owner)):
             raise TrainError(
                 f"the hosts do not all see the same {self.path}: "
                 "--out must be a gs:// URL or on a shared file system"
@@ -82,28 +142,107 @@ class RunFolder:
         try:
             yield
         finally:
-            self.sync()
+            self.check_owned()
+            self.upload()
 
-    def sync(self) -> None:
-        """Checks that the folder is still this run's, and uploads the logs if it is a bucket."""
-        if not hosts.is_primary():
-            return
-        if not self._is_owned():
+    def check_owned(self) -> None:
+        """Raises if another run has claimed the folder. Not being able to tell is no such claim."""
+        owner = None
+        if hosts.is_primary():
+            with dispensable(f"check who owns {self.path}"):
+                owner = self._current_owner()
+        if owner not in (None, self._owner):
             raise TrainError(f"a later run has claimed {self.path}, so this one stops")
-        if self.remote:
-            for file in self.local.rglob("[!.]*"):
-                if file.is_file():
+
+    def upload(self) -> None:
+        """Sends a bucket the files that have changed. What fails is sent the next time."""
+        if not (self.remote and hosts.is_primary()):
+            return
+        with dispensable(f"upload the logs to {self.path}"):
+            for file in filter(Path.is_file, self.local.rglob("[!.]*")):
+                version = file.stat().st_size, file.stat().st_mtime_ns
+                if self._uploaded.get(file) != version:
                     epath.Path(file).copy(self.path / file.relative_to(self.local), overwrite=True)
+                    self._uploaded[file] = version
 
-    def _is_owned(self) -> bool:
+    def _claim(self, notes: dict[str, Any], resumed: bool) -> None:
+        self._owner = json.dumps({"id": uuid.uuid4().hex, **_this_process()})
+        (self.path / _OWNER).write_text(self._owner)
+        for name, content in notes.items():
+            (self.local / name).write_text(json.dumps(content, indent=2) + "\n")
+        metrics = self.path / METRICS
+        if METRICS not in names_in(self.path):
+            return
+        if not resumed and metrics.stat().length:
+            aside = self.path / unused_name(self.path, "metrics.previous", ".jsonl")
+            metrics.rename(aside)
+            logger.warning("there is no checkpoint to resume; the old metrics are now in %s", aside)
+        elif self.remote:
+            metrics.copy(self.local / METRICS)
+
+    def _current_owner(self) -> str | None:
+        forget_listings(self.path)
         try:
-            return (self.path / ".owner").read_text() == self._owner
+            return (self.path / _OWNER).read_text()
         except FileNotFoundError:
-            return False
+            return None
 
 
-def brief(error: BaseException) -> str:
-    """An error on one short line, without the paths and payloads that TensorStore adds."""
-    text = re.sub(r'"([^"]*)"', lambda m: '"..."' if "/" in m[1] else m[0], str(error))
-    text = re.split(r" \[[a-z_ ]+='", text)[0]
-    return " ".join(text.split())[:400] or type(error).__name__
+def _this_process() -> dict[str, Any]:
+    return {
+        "host": socket.gethostname(),
+        "slurm_job": os.environ.get("SLURM_JOB_ID"),
+        "slurm_restarts": os.environ.get("SLURM_RESTART_COUNT", "0"),
+    }
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, name: str) -> Iterator[None]:
+    """Holds the folder's lock, and shows that its holder is alive by touching the owner's file."""
+    lock, released = filelock.FileLock(folder / _LOCK, timeout=0), threading.Event()
+
+    def beat() -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                os.utime(folder / _OWNER)
+            if released.wait(_HEARTBEAT):
+                return
+
+    try:
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            if not (reason := _why_stale(folder / _OWNER)):
+                raise
+            logger.warning("taking over the lock of %s: %s", name, reason)
+            (folder / _LOCK).unlink(missing_ok=True)  # The dead holder keeps the old file.
+            lock.acquire()
+    except filelock.Timeout:
+        raise TrainError(
+            f"another run is using {name}: stop it, or choose another --out. If its machine has "
+            f"died, try again in {_DEAD_AFTER // 60} minutes"
+        ) from None
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        released.set()
+        lock.release()
+
+
+def _why_stale(owner_file: Path) -> str | None:
+    """A shared file system can keep the lock of a node that has died. One machine's never does."""
+    try:
+        theirs, silence = (
+            json.loads(owner_file.read_text()),
+            time.time() - owner_file.stat().st_mtime,
+        )
+        host, job, restarts = (theirs[key] for key in _this_process())
+    except (OSError, ValueError, KeyError, TypeError):  # Nothing is known of the holder.
+        return None
+    ours = _this_process()
+    if job and job == ours["slurm_job"] and restarts != ours["slurm_restarts"]:
+        return f"Slurm has requeued job {job}, which held it"
+    if host != ours["host"] and silence > _DEAD_AFTER:
+        return f"its holder on {host} has been silent for {silence / 60:.0f} minutes"
+    return None

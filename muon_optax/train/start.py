@@ -1,0 +1,223 @@
+"""Where a run starts: at its own checkpoint, at its parent's, at another model, or from nothing."""
+
+import dataclasses
+import logging
+import os
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+
+import muon_optax as mx
+from muon_optax._common.errors import TrainError, blame
+from muon_optax.data import Tokenizer, load_tokenizer
+from muon_optax.models import huggingface, merge_lora
+from muon_optax.train.config import changes
+from muon_optax.train.config.tables import Config, replaced
+from muon_optax.train.optimizer import make_schedule
+from muon_optax.train.program import Program, is_adapter, on_the_mesh_of
+from muon_optax.train.state import TrainState, by_path, path_of, shardings_of, variables_of
+from muon_optax.train.storage.checkpoints import describe_arrays
+from muon_optax.train.storage.folder import RunFolder
+from muon_optax.train.storage.records import Record, is_run, locate
+from muon_optax.train.storage.runs import Checkpoint, open_checkpoint, open_named
+
+logger = logging.getLogger(__name__)
+
+# A rate that rises by more than this at a resume is worth a warning.
+_JUMP = 1.1
+
+
+class Start(NamedTuple):
+    """The point from which the loop goes on.
+
+    Attributes:
+        program: The run's program, with the settings that its past fills in.
+        state: The state there. It is None if nothing had to be read for it yet: see `first_state`.
+        record: What a checkpoint of that point holds, or would hold.
+        resumed: Whether it is a checkpoint of this run.
+        damaged: The steps of this run's checkpoints that proved to be damaged.
+        parent_data: For a new phase, where its parent was in the data.
+    """
+
+    program: Program
+    state: TrainState | None
+    record: Record
+    resumed: bool = False
+    damaged: tuple[int, ...] = ()
+    parent_data: Any = None
+
+
+def find_start(config: Config, program: Program, folder: RunFolder, tokenizer: Tokenizer) -> Start:
+    """Reads the checkpoint that a run goes on from, if any. It writes nothing.
+
+    Args:
+        config: The config as it was given, in which the learning rate may be unset.
+        program: Its program, were it a new run.
+        folder: The run's folder.
+        tokenizer: The run's tokenizer.
+    """
+
+    def resumed_program(record: Record) -> Program:
+        return _checked_program(program.with_config(changes.as_resumed(config, record)), record)
+
+    if own := open_checkpoint(folder.path, None, resumed_program, config.data.retry):
+        _log_resumption(own.record, own.program.config)
+        record = dataclasses.replace(own.record, config=dataclasses.asdict(own.program.config))
+        return Start(own.program, own.state, record, resumed=True, damaged=tuple(own.damaged))
+    if config.parent:
+        return _new_phase(config, program, tokenizer)
+    if config.init_from and is_run(config.init_from):
+        source = _open_source(config.init_from, program, tokenizer, weights_only=True)
+        weights = _weights_of(source, keep_adapters=False)
+        record = _first_record(program, **_inherited(config.init_from, source.record, "weights"))
+        return Start(program, program.create_state(weights), record)
+    return Start(program, None, _first_record(program))
+
+
+def first_state(program: Program) -> TrainState:
+    """The state at step 0: drawn, or with a Hugging Face model's weights."""
+    if (source := program.config.init_from) is None:
+        return program.create_state()
+    if program.own_model:
+        raise TrainError(f"init_from: {source} is no run, and only a run can hold your own model")
+    base = {path: x for path, x in by_path(program.state.params).items() if not is_adapter(path)}
+    with blame("init_from"):
+        like = traverse_util.unflatten_dict(base, sep="/")
+        return program.create_state(huggingface.read_weights(source, program.config.model, like))
+
+
+def _first_record(program: Program, step: int = 0, **past: Any) -> Record:
+    own_model = type(program.model).__name__ if program.own_model else None
+    return Record(step, dataclasses.asdict(program.config), own_model=own_model, **past)
+
+
+def _checked_program(program: Program, record: Record) -> Program:
+    """Refuses, with the settings that are to blame, a program that cannot resume `record`."""
+    config, saved = program.config, changes.saved_config(record)
+    changed = changes.changes(saved, config)
+    changes.check_resumable(changed, config.out)
+    if record.step > config.steps:
+        raise TrainError(f"{config.out} is at step {record.step}, beyond steps = {config.steps}")
+    arrays = describe_arrays(program.state)
+
+    def changes_the_state(name: str) -> bool:
+        try:
+            undone = replaced(config, f"optimizer.{name}", getattr(saved.optimizer, name))
+            return describe_arrays(program.with_config(undone).state) != arrays
+        except (ValueError, TrainError):  # It makes no sense without the other changes.
+            return True
+
+    if arrays != record.arrays:  # If no setting is to blame, a release is, and it is converted.
+        names = {key.split(".")[1] for key in changed if key.startswith("optimizer.")}
+        culprits = [f"optimizer.{name}" for name in filter(changes_the_state, names)]
+        changes.check_resumable(changed, config.out, culprits)
+    return program
+
+
+def _log_resumption(record: Record, config: Config) -> None:
+    saved, step = changes.saved_config(record), record.step
+    logger.info("resuming from step %d of %d", step, config.steps)
+    changed = changes.changes(saved, config)
+    for key in ("data.tokenizer", "data.chat_template"):  # Only their places can have changed.
+        changed.pop(key, None)
+    if changed:
+        logger.warning("these settings have changed:%s", changes.listed(changed.values()))
+    if config.steps > max(saved.steps, step):
+        peak = config.optimizer.peak_rate
+        was, now = (float(make_schedule(c, peak)(step - 1)) for c in (saved, config))
+        if now > _JUMP * was:
+            logger.warning(
+                "with steps = %d the learning rate jumps from %.3g to %.3g, which undoes the decay "
+                "and can spike the loss. To avoid that, stop now, and either go on from a "
+                "checkpoint before the decay, or warm up again in a new phase: --from %s[@STEP] "
+                "--out NEW --steps %d",
+                *(config.steps, was, now, config.out, config.steps - step),
+            )
+
+
+def _open_source(
+    name: str, program: Program, tokenizer: Tokenizer, *, weights_only: bool = False
+) -> Checkpoint:
+    """Another run's checkpoint on this run's mesh, if this run can take over its weights."""
+    config = program.config
+
+    def source_program(record: Record) -> Program:
+        saved = changes.with_own_tokenizer(changes.saved_config(record), locate(name)[0])
+        changes.check_adaptable(*(dataclasses.asdict(c.model) for c in (saved, config)), name)
+        theirs = saved.data.tokenizer
+        same = theirs == config.data.tokenizer
+        if not same and load_tokenizer(theirs).fingerprint != tokenizer.fingerprint:
+            raise TrainError(
+                f"{name} was trained with the tokenizer {theirs}, and {config.data.tokenizer} "
+                "is another: leave data.tokenizer unset"
+            )
+        return program.with_config(on_the_mesh_of(saved, config))
+
+    return open_named(name, source_program, config.data.retry, weights_only=weights_only)
+
+
+def _weights_of(source: Checkpoint, *, keep_adapters: bool) -> Any:
+    model = source.model()
+    if source.program.config.model.lora and not keep_adapters:
+        model = merge_lora(model)
+    return variables_of(model)[0]
+
+
+def _inherited(name: str, source: Record, took: str) -> dict[str, Any]:
+    """The fields of a `Record` that tell of its weights' past."""
+    link = {"run": os.fspath(locate(name)[0]), "step": source.step, "took": took}
+    return {"lineage": [*source.lineage, link], "longest": source.longest, "chats": source.chats}
+
+
+def _new_phase(config: Config, program: Program, tokenizer: Tokenizer) -> Start:
+    assert config.parent is not None
+    name, restarts = config.parent.run, config.parent.new_schedule
+    parent = _open_source(name, program, tokenizer)
+    saved, step = changes.saved_config(parent.record), parent.record.step
+    program = program.with_config(changes.with_rate(config, saved))
+    same_adapters = saved.model.lora == config.model.lora
+    same_schedule = (config.steps, config.schedule) == (saved.steps, saved.schedule)
+    if restarts is None:
+        restarts = step == saved.steps or not same_schedule or not same_adapters
+    if not restarts and not same_adapters:
+        raise TrainError("with other adapters the optimizer starts afresh, on a new schedule")
+    if not restarts and step >= config.steps:
+        raise TrainError(f"{name} is at step {step}, so steps = {config.steps} leaves none to take")
+    course = "on a new schedule of" if restarts else "counting on from there to"
+    logger.info("a new phase from step %d of %s, %s %d steps", step, name, course, config.steps)
+    changed = changes.changes(saved, program.config)
+    if lines := [line for key, line in changed.items() if not key.startswith("parent")]:
+        logger.info("it differs from its parent in:%s", changes.listed(lines))
+
+    momentum = saved.optimizer.momentum
+
+    def carry_over(weights: Any, old: TrainState) -> TrainState:
+        def convert(params: Any) -> Any:
+            if not same_adapters:  # No weight that was trained is trained now.
+                return program.tx.init(params)
+            converted = mx.convert_state(old.opt_state, program.tx, params, momentum=momentum)
+            return _recounted(converted) if restarts else converted
+
+        state = program.first_state(program.variables(weights)[0], old.extra, convert)
+        return state._replace(step=state.step if restarts else old.step, key=old.key)
+
+    weights = _weights_of(parent, keep_adapters=same_adapters)
+    with blame(f"cannot go on from {name}"):
+        carry = jax.jit(carry_over, out_shardings=shardings_of(program.state))
+        state = carry(weights, parent.state._replace(params=None))
+    past = {"tokens": parent.record.tokens, **_inherited(name, parent.record, "everything")}
+    record = _first_record(program, 0 if restarts else step, **past)
+    return Start(program, state, record, parent_data=parent.record.data)
+
+
+def _recounted(opt_state: Any) -> Any:
+    """Sets the counts that schedules and skips go by to 0. Adam's belongs to its moments."""
+
+    def count(keys: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
+        *tables, name = path_of(keys).split("/")
+        restarts = name in ("count", "skipped_steps", "consecutive_skips") and "adam" not in tables
+        return jnp.zeros_like(leaf) if restarts and not leaf.ndim else leaf
+
+    return jax.tree.map_with_path(count, opt_state)

@@ -1,0 +1,105 @@
+"""Starting from a run's weights, in full, frozen in part, or with LoRA."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from muon_optax.cli import main
+from muon_optax.data import load_tokenizer
+from muon_optax.models import merge_lora
+from muon_optax.models.transformer import flat_weights
+from muon_optax.train import TrainError, load_config, load_model, train
+from muon_optax.train.config.changes import FINE_TUNING_RATES
+from muon_optax.train.storage.folder import run_path
+from muon_optax.train.storage.records import find_record
+from tests.train.helpers import column, contents, rewound, rows_of
+
+QUICK = {"steps": 4, "checkpoint.every": 2, "eval.batches": 0}
+
+
+def weights(run):
+    return flat_weights(load_model(run)[0])
+
+
+def optimizer_arrays(run):
+    return [name for name in find_record(run_path(run)).arrays if name.startswith("opt_state")]
+
+
+def test_init_from_takes_a_runs_weights_alone_and_then_needs_it_no_more(
+    project, finished, tmp_path
+):
+    source, out = shutil.copytree(finished, tmp_path / "source"), tmp_path / "run"
+    before = contents(source)
+
+    def config(out):  # It names neither the model nor a rate.
+        settings = {"init_from": f"{source}@16", "out": str(out), "batch_size": 8, "seq_len": 16}
+        settings |= QUICK | {"mesh.data": 1, "data.shuffle_window": 512}
+        return load_config(None, settings, data=str(project.corpus))
+
+    train(config(out))
+    assert contents(source) == before
+    assert max(column(out, "learning_rate")) == pytest.approx(FINE_TUNING_RATES["muon", False])
+    assert column(out, "tokens")[0] == 8 * 16
+    moved = [np.abs(x - weights(out)[path]).max() for path, x in weights(f"{source}@16").items()]
+    assert 0 < min(moved) <= max(moved) < 1e-3
+    link = {"run": str(source), "step": 16, "took": "weights"}
+    assert json.loads((out / "lineage.json").read_text()) == [link]
+
+    shutil.rmtree(source)
+    train(config(rewound(out, tmp_path / "resumed", 2)))
+    assert rows_of(tmp_path / "resumed") == rows_of(out)
+
+
+def test_frozen_weights_keep_every_bit_and_have_no_state(project, finished, tmp_path):
+    frozen = {"freeze": ["embed", "blocks/attention/*"], "optimizer.master_weights": True}
+    settings = QUICK | frozen | {"init_from": str(finished), "mesh": {"data": 1, "fsdp": 2}}
+    train(project.config(tmp_path, settings))
+    before, names = weights(finished), " ".join(optimizer_arrays(tmp_path))
+    for path, weight in weights(tmp_path).items():
+        is_frozen = path.startswith(("embed/", "blocks/attention/"))
+        assert np.array_equal(weight, before[path]) == is_frozen
+        assert (path.replace("/", ".") in names) != is_frozen
+
+
+@pytest.mark.parametrize("source", ["run", "hugging face"])
+def test_lora_trains_only_its_adapters_and_a_later_run_gets_them_merged(
+    project, finished, tmp_path, source
+):
+    if source != "run":
+        assert main(["export", str(finished), str(tmp_path / source)]) == 0
+    out, origin = tmp_path / "lora", finished if source == "run" else tmp_path / source
+    settings = QUICK | {"init_from": str(origin), "model.lora.rank": 2, "data.tokenizer": "bytes"}
+    train(project.config(out, settings))
+    before, after = weights(finished), weights(out)
+    assert all(np.array_equal(after[path], weight) for path, weight in before.items())
+    assert all(np.any(after[path]) for path in after.keys() - before.keys())
+    assert not [name for name in optimizer_arrays(out) if name.endswith(("kernel", "embedding"))]
+    assert (out / "origin" / "config.json").exists() == (source != "run")
+    if source == "run":
+        return
+
+    settings = QUICK | {"init_from": str(out), "optimizer.learning_rate": 1e-12, "steps": 1}
+    train(project.config(tmp_path / "full", settings))
+    merged = flat_weights(merge_lora(load_model(out)[0]))
+    for path, weight in weights(tmp_path / "full").items():
+        np.testing.assert_allclose(weight, merged[path], atol=1e-7)
+    assert (tmp_path / "full/origin/config.json").exists()
+
+
+def test_a_source_that_does_not_fit_is_named(project, finished, tmp_path):
+    def start(source, **settings):
+        train(project.config(tmp_path / "run", {"init_from": str(source), **settings}))
+
+    with pytest.raises(TrainError, match=r"model\.layers is 3, but .* has 1"):
+        start(finished, **{"model.layers": 3})
+    with pytest.raises(TrainError, match="no checkpoint of step 5; it has 8, 16, 24"):
+        start(f"{finished}@5")
+    load_tokenizer("bytes").save(tmp_path / "other")
+    config = tmp_path / "other" / "tokenizer.json"
+    config.write_text(
+        config.read_text().replace('"a": 97', '"a": 98').replace('"b": 98', '"b": 97')
+    )
+    with pytest.raises(TrainError, match="was trained with the tokenizer bytes"):
+        start(finished, **{"data.tokenizer": str(tmp_path / "other")})

@@ -1,0 +1,64 @@
+"""`train` with the model, loss and callback of train/own_model.py."""
+
+import runpy
+import sys
+
+import numpy as np
+import pytest
+from flax import nnx
+
+from muon_optax.cli import main
+from muon_optax.train import TrainError, load_model, train
+from tests.train.helpers import ROOT, column, refusal, rewound, rows_of
+
+EXAMPLE = str(ROOT / "train" / "own_model.py")
+Mixer = runpy.run_path(EXAMPLE)["Mixer"]
+
+
+def test_the_example_learns(project, tmp_path, monkeypatch, capsys):
+    file = tmp_path / "run.toml"
+    file.write_text(f'{project.file.read_text()}train = [{{ path = "{project.corpus}" }}]')
+    monkeypatch.setattr(sys, "argv", [EXAMPLE, str(file), "--out", str(tmp_path), "--steps", "40"])
+    runpy.run_path(EXAMPLE, run_name="__main__")
+    accuracy = column(tmp_path, "accuracy")
+    assert accuracy[0] < 0.1 < 0.6 < accuracy[-1]
+    assert f"step 40: accuracy {accuracy[-1]:.3f}\nsaved a Mixer" in capsys.readouterr().out
+
+
+def test_a_model_with_dropout_is_sharded_stopped_and_resumed_exactly(project, tmp_path, capsys):
+    def config(out):
+        return project.config(out, {"mesh": {"data": 1, "fsdp": 2}, "steps": 10})
+
+    seen = []
+    model = train(
+        config(tmp_path / "a"), model=Mixer, callbacks=[lambda p: seen.append(p.model())]
+    ).model
+    assert model.lm_head.kernel[...].addressable_shards[0].data.shape == (128, 160)
+    out = rewound(tmp_path / "a", tmp_path / "b", 8)
+    saved = load_model(out, model=Mixer)[0]
+    np.testing.assert_array_equal(saved.mix.kernel[...], seen[7].mix.kernel[...])
+    train(config(out), model=Mixer)
+    assert rows_of(out) == rows_of(tmp_path / "a")
+
+    class Wider(Mixer):
+        def __init__(self, vocab_size, rngs):
+            super().__init__(vocab_size, rngs)
+            self.more = nnx.Linear(2, 2, use_bias=False, rngs=rngs)
+
+    assert "params.more.kernel: was unset" in refusal(config(out), out, model=Wider)
+    assert main(["sample", str(out)]) == 1
+    assert "holds a Mixer, which only your code can build" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "message"),
+    [
+        (lambda size, rngs: nnx.Linear(2, 2, rngs=rngs), {}, "Linear is no .*LanguageModel"),
+        (lambda size, rngs: {}, {}, r"must return an nnx\.Module"),
+        (nnx.Dropout(0.5), {}, "model must make the model"),
+        (Mixer, {"optimizer.qk_clip": True}, "needs Mixer to have the method qk_heads"),
+    ],
+)
+def test_a_model_that_will_not_do_is_named(project, tmp_path, model, settings, message):
+    with pytest.raises(TrainError, match=message):
+        train(project.config(tmp_path, settings), model=model)
