@@ -21,6 +21,7 @@ from muon_optax.models.transformer import Transformer, attention_mask, run_block
 
 # Each layer's keys and values: two arrays of [layers, 1, time, heads, features].
 Cache = tuple[jax.Array, jax.Array]
+_FIRST_CACHE = 256
 
 
 def generate(
@@ -34,6 +35,7 @@ def generate(
     eos_id: int | Sequence[int] | None = None,
     vocab_size: int | None = None,
     repetition_penalty: float = 1.0,
+    suppress_tokens: Sequence[int] = (),
 ) -> list[int]:
     """Continues `prompt`, and returns the new tokens.
 
@@ -46,16 +48,18 @@ def generate(
         model: A decoder.
         prompt: At least one token.
         max_tokens: The most tokens to add.
-        context: How many of the latest tokens the model sees.
+        context: How many of the latest tokens the model sees, at most its learned positions.
         temperature: What the logits are divided by; 0 takes the likeliest token.
         seed: Seeds the draws.
         eos_id: A token that ends the text, or several. It is not returned.
         vocab_size: Only ids below this are drawn, for models whose vocabulary is padded.
         repetition_penalty: Divides the positive logits of the tokens so far, and multiplies the
             negative ones, as in `transformers`.
+        suppress_tokens: Ids that are never drawn.
 
     Raises:
-        ValueError: For an encoder, an empty prompt, or an id that the model does not have.
+        ValueError: For an encoder, an empty prompt, an id that the model does not have, or logits
+            that are not finite.
     """
     if model.config.kind != "decoder":
         raise ValueError("only a decoder generates text, and this model is an encoder")
@@ -65,16 +69,20 @@ def generate(
     if unknown := [token for token in tokens if not 0 <= token < known]:
         raise ValueError(f"the prompt holds the id {unknown[0]}, but the model has {known} tokens")
     max_tokens = check("max_tokens", max_tokens, NonNegativeInt)
-    context = check("context", context, PositiveInt)
+    context = min(check("context", context, PositiveInt), model.config.learned_positions or context)
     temperature = check("temperature", temperature, NonNegativeFloat)
     penalty = check("repetition_penalty", repetition_penalty, PositiveFloat)
     ends = np.ravel([] if eos_id is None else eos_id)
+    suppressed = np.isin(np.arange(known), suppress_tokens)
 
     rng = np.random.default_rng(seed)
     predictions = _predictions(model, tokens, min(context, len(tokens) + max_tokens))
     for _ in range(max_tokens):
         logits = np.array(next(predictions))
+        if not np.isfinite(logits).all():
+            raise ValueError("the model's logits are not finite: it has diverged")
         logits[tokens] *= np.where(logits[tokens] > 0, 1 / penalty, penalty)
+        logits[suppressed] = -np.inf
         logits = logits[:vocab_size]
         # The Gumbel-max trick draws from softmax(logits / temperature).
         token = int(np.argmax(logits + temperature * rng.gumbel(size=logits.shape)))
@@ -90,13 +98,24 @@ def _predictions(model: Transformer, tokens: list[int], size: int) -> Iterator[j
     # Whether an expert is full depends on the tokens before, which the cache does not record.
     moe = model.config.moe
     cacheable = moe is None or moe.capacity_factor * moe.top_k >= moe.experts
+
+    def room() -> int:
+        """The cache doubles as the text grows, so a generous `max_tokens` costs nothing."""
+        return min(size, max(_FIRST_CACHE, 1 << (len(tokens) - 1).bit_length()))
+
     while True:
         # When the window moves, every token in it sees less than before, so nothing can be kept.
         seen = tokens[-size:]
-        window = np.pad(np.asarray(seen, np.int32), (0, size - len(seen)))
+        window = np.pad(
+            np.asarray(seen, np.int32), (0, (room() if cacheable else size) - len(seen))
+        )
         logits, cache = _prefill(graphdef, weights, window, len(seen))
         yield logits
         while cacheable and len(tokens) <= size:
+            if more := room() - cache[0].shape[2]:
+                cache = tuple(
+                    jnp.pad(x, [(0, 0), (0, 0), (0, more), (0, 0), (0, 0)]) for x in cache
+                )
             logits, cache = _step(graphdef, weights, cache, tokens[-1], len(tokens) - 1)
             yield logits
 

@@ -51,6 +51,17 @@ def test_the_cache_gives_the_text_of_whole_passes(config, passes, monkeypatch):
     assert len(calls) == passes
 
 
+def test_the_cache_grows_with_the_text_and_not_with_the_limit(model, monkeypatch):
+    monkeypatch.setattr(importlib.import_module(generate.__module__), "_FIRST_CACHE", 4)
+    expected = [3, 1, 4]
+    for _ in range(6):
+        logits = next_logits(model, expected)
+        expected.append(int(np.argmax(np.where(np.arange(40) < 10, -np.inf, logits))))
+    options = {"context": 10**12, "temperature": 0, "suppress_tokens": range(10)}
+    assert generate(model, [3, 1, 4], max_tokens=6, **options) == expected[3:]
+    assert generate(model, [3, 1, 4], max_tokens=10**12, eos_id=expected[3], **options) == []
+
+
 def test_a_repetition_penalty_and_several_ends(model):
     expected = [3, 1]
     for _ in range(8):
@@ -81,3 +92,5 @@ def test_what_cannot_generate_is_refused(model):
         generate(model, [1, 40], max_tokens=1, context=4)
     with pytest.raises(ValueError, match="temperature"):
         generate(model, [1], max_tokens=1, context=4, temperature=-1)
+    with pytest.raises(ValueError, match="it has diverged"):
+        generate(jax.tree.map(lambda x: x * np.nan, model), [1], max_tokens=8, context=4)
