@@ -18,6 +18,7 @@ from muon_optax.models import (
     load_pretrained,
 )
 from muon_optax.models.huggingface import read_config
+from tests.fake_hub import Fault, Hub
 from tests.models.helpers import CONFIGS, MHA, make_model, weights_of
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -174,6 +175,22 @@ def test_a_real_checkpoint_gives_their_logits_and_their_greedy_text(name, tmp_pa
     greedy = load_theirs(tmp_path).generate(torch.tensor([tokens]), max_new_tokens=12)
     added = generate(model, tokens, max_tokens=12, context=64, temperature=0)
     assert tokens + added == greedy[0].tolist()
+
+
+def test_a_hub_model_is_fetched_by_its_index_and_then_works_offline(tmp_path, monkeypatch):
+    folder = tmp_path / "hub" / "org" / "model"
+    expected = their_logits(save_theirs("qwen2", folder))
+    (folder / "generation_config.json").unlink()
+    (folder / "model-of-last-year.safetensors").write_bytes(b"The index does not name it.")
+    with Hub(tmp_path / "hub").in_place() as hub:
+        hub.faults.append(Fault(403, match="model.safetensors$"))
+        with pytest.raises(FileNotFoundError, match=r"fetching its model\.safetensors"):
+            load_pretrained("org/model")
+        np.testing.assert_allclose(our_logits(load_pretrained("org/model")), expected, atol=1e-4)
+        with pytest.raises(FileNotFoundError, match="org/other is not a folder"):
+            load_pretrained("org/other")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        export_pretrained(load_pretrained("org/model"), tmp_path / "out", origin="org/model")
 
 
 def test_a_round_trip_is_exact(exported):

@@ -5,11 +5,12 @@ import functools
 import json
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import httpx2
-import huggingface_hub
+import huggingface_hub.errors
 import safetensors
 
 from muon_optax.models.huggingface.family import Settings
@@ -17,13 +18,15 @@ from muon_optax.models.huggingface.family import Settings
 Source = str | os.PathLike[str]
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
-_WEIGHTS = "model*.safetensors"
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_DOWNLOADS = 8
 
 
 def read_settings(source: Source, name: str) -> Settings:
     """One of the model's JSON files. Only `config.json` must exist; another is otherwise empty."""
-    file = _folder(source, name) / name
-    if name != CONFIG and not file.exists():
+    if (file := _find(source, name)) is None:
+        if name == CONFIG:
+            raise FileNotFoundError(f"{source} has no {CONFIG}, so it is no Hugging Face model")
         return {}
     try:
         settings = json.loads(file.read_bytes())
@@ -50,15 +53,9 @@ def save_origin(source: Source, folder: Path) -> None:
 @contextlib.contextmanager
 def open_tensors(source: Source, prefix: str) -> Iterator[dict[str, Any]]:
     """Yields a function that reads each tensor, by the tensor's name without `prefix`."""
-    paths = sorted(_folder(source, _WEIGHTS).glob(_WEIGHTS))
-    if not paths:
-        raise ValueError(
-            f"{source} has no {_WEIGHTS}. PyTorch's pickles are not read: load the model in "
-            "transformers, and write it again with save_pretrained"
-        )
     readers: dict[str, Any] = {}
     with contextlib.ExitStack() as stack:
-        for path in paths:
+        for path in _weight_files(source):
             try:
                 file = stack.enter_context(safetensors.safe_open(path, framework="numpy"))
             except safetensors.SafetensorError as error:
@@ -70,14 +67,54 @@ def open_tensors(source: Source, prefix: str) -> Iterator[dict[str, Any]]:
         yield readers
 
 
-def _folder(source: Source, pattern: str) -> Path:
-    """`source` if it is a folder, or else the matching files of that Hub repository."""
-    if (local := Path(os.path.expanduser(source))).is_dir():
-        return local
+def _weight_files(source: Source) -> list[Path]:
+    """A folder's `model*.safetensors`. A Hub repository's are named by its index, if it has one."""
+    if folder := _local(source):
+        files = sorted(folder.glob("model*.safetensors"))
+    elif whole := _find(source, _WEIGHTS):
+        files = [whole]
+    else:
+        names = sorted(set(read_settings(source, _INDEX).get("weight_map", {}).values()))
+        with ThreadPoolExecutor(_DOWNLOADS) as pool:
+            files = list(filter(None, pool.map(functools.partial(_find, source), names)))
+    if not files:
+        raise ValueError(
+            f"{source} has no model*.safetensors. PyTorch's pickles are not read: load the model "
+            "in transformers, and write it again with save_pretrained"
+        )
+    return files
+
+
+def _local(source: Source) -> Path | None:
+    folder = Path(os.path.expanduser(source))
+    return folder if folder.is_dir() else None
+
+
+def _find(source: Source, name: str) -> Path | None:
+    """A file of a folder or of a Hub repository, or None if the model has no such file.
+
+    Files are fetched by name, as `transformers` does: a listing would count against the Hub's
+    tighter limit, and mirrors may not serve one.
+    """
+    if folder := _local(source):
+        return folder / name if (folder / name).exists() else None
     try:
-        return Path(huggingface_hub.snapshot_download(str(source), allow_patterns=[pattern]))
+        return Path(huggingface_hub.hf_hub_download(str(source), name))
     except (OSError, ValueError, httpx2.HTTPError) as error:
+        if name != CONFIG and _is_absent(str(source), name, error):
+            return None
         reason = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(
-            f"{source} is not a folder, and fetching it from the Hugging Face Hub failed: {reason}"
+            f"{source} is not a folder, and fetching its {name} from the Hugging Face Hub failed: "
+            f"{reason}"
         ) from error
+
+
+def _is_absent(repository: str, name: str, error: Exception) -> bool:
+    """Whether a download failed because there is no such file, and not because of an outage."""
+    # The client reports an answer that it does not know, such as a mirror's, as a cache miss.
+    for cause in (error, error.__cause__):
+        if isinstance(cause, huggingface_hub.errors.HfHubHTTPError):
+            return cause.response.status_code == 404
+    remembered = huggingface_hub.try_to_load_from_cache(repository, name) is not None
+    return remembered or huggingface_hub.is_offline_mode()
