@@ -10,12 +10,16 @@ from muon_optax.layout.routes import decay_mask
 from muon_optax.layout.rules import AUX, Matrix, Split
 from muon_optax.linalg.newton_schulz import NewtonSchulz
 from muon_optax.transforms.adam import scale_by_adam
+from muon_optax.transforms.averaging import average_weights
 from muon_optax.transforms.clipping import clip_by_global_norm
+from muon_optax.transforms.conversion import convert_state
+from muon_optax.transforms.fast import fast_muon
 from muon_optax.transforms.master_weights import load_masters, read_masters, with_master_weights
 from muon_optax.transforms.metrics import metrics
 from muon_optax.transforms.muon import muon
 from muon_optax.transforms.muon_split import muon_split
 from muon_optax.transforms.qk_clip import qk_clip
+from muon_optax.transforms.schedules import wsd_schedule
 from muon_optax.transforms.skipping import skip_bad_steps
 
 __all__ = [
@@ -26,9 +30,12 @@ __all__ = [
     "Norms",
     "Preset",
     "Split",
+    "average_weights",
     "clip_by_global_norm",
+    "convert_state",
     "decay_mask",
     "describe",
+    "fast_muon",
     "layout_of",
     "load_masters",
     "metrics",
@@ -42,4 +49,5 @@ __all__ = [
     "tree_l2norm",
     "tree_scale",
     "with_master_weights",
+    "wsd_schedule",
 ]

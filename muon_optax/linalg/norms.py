@@ -25,7 +25,8 @@ def _at_once(arrays: Sequence[jax.Array]) -> jax.Array:
 def _plain_first(arrays: Sequence[jax.Array]) -> jax.Array:
     """A CPU takes a pass for each scale, so it takes a second only if the plain sum fails."""
     plain = jnp.stack([_sum(x) for x in arrays]).sum()
-    derived = jnp.stack([plain * _UP * _UP, plain, plain * _DOWN * _DOWN])
+    unused = lax.stop_gradient(plain)  # `root` takes the plain sum, and _UP² overflows.
+    derived = jnp.stack([unused * _UP * _UP, plain, unused * _DOWN * _DOWN])
     small = plain < _SMALL
 
     def again() -> jax.Array:
@@ -49,8 +50,17 @@ def _sum(x: jax.Array, scale: jax.Array | None = None) -> jax.Array:
 
 def root(sums: jax.Array) -> jax.Array:
     """The norm that `square_sums` stand for."""
-    up, plain, down = jnp.sqrt(sums)
+    up, plain, down = sqrt(sums)
     return jnp.where(sums[1] < _SMALL, up / _UP, jnp.where(jnp.isinf(plain), down / _DOWN, plain))
+
+
+@jax.custom_jvp
+def sqrt(x: jax.Array) -> jax.Array:
+    """The square root, with a derivative of zero at zero, where the true one would spread NaN."""
+    return jnp.sqrt(x)
+
+
+sqrt.defjvps(lambda tangent, y, _: tangent * jnp.where(y == 0, 0, 0.5 / jnp.where(y == 0, 1, y)))
 
 
 def all_finite(sums: jax.Array) -> jax.Array:

@@ -9,10 +9,18 @@ from jax.typing import ArrayLike
 
 from muon_optax._common.paths import PyTree, flatten
 from muon_optax.layout.routes import Layout
-from muon_optax.transforms.chain import ByPath, Piece, RoutedTree, as_transformation, unfused
+from muon_optax.linalg.norms import sqrt
+from muon_optax.transforms.chain import (
+    ByPath,
+    Piece,
+    RoutedTree,
+    as_transformation,
+    saturated,
+    unfused,
+)
 from muon_optax.transforms.options import Beta, precise
 from muon_optax.transforms.schedules import advance
-from muon_optax.transforms.state import Version, zeros_like
+from muon_optax.transforms.state import Version, stored, zeros_like
 
 
 class AdamState(NamedTuple):
@@ -67,7 +75,7 @@ def adam_piece(b1: ArrayLike, b2: ArrayLike, eps: ArrayLike, bias_correction: bo
 
     def update(grads: ByPath, state: AdamState, tree: RoutedTree) -> tuple[ByPath, AdamState]:
         old_mu, old_nu, count = flatten(state.mu), flatten(state.nu), advance(state.count)
-        mu, nu = old_mu.pick(tree.aux, "Adam's state"), old_nu.pick(tree.aux, "Adam's state")
+        mu, nu = (stored(moments, tree.aux, "Adam's state") for moments in (old_mu, old_nu))
         t = count.astype(jnp.float32)
         corrections = tuple(1 - decay**t if bias_correction else 1.0 for decay in decays)
         steps = {}
@@ -95,7 +103,8 @@ def _adam(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """One leaf's update and new moments. Each pair is for the first moment and the second."""
     g = grad.astype(jnp.float32)
+    g = saturated(g, g, 2.0**63)  # An infinite square would stop its weight for ever.
     mu = unfused(decays[0] * mu) + unfused(shares[0] * g)
     nu = unfused(decays[1] * nu) + unfused(shares[1] * (g * g))
-    step = (mu / corrections[0]) / (jnp.sqrt(nu / corrections[1]) + eps)
+    step = (mu / corrections[0]) / (sqrt(nu / corrections[1]) + eps)
     return step.astype(grad.dtype), mu, nu

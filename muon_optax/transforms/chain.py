@@ -10,7 +10,7 @@ traced once between them. The compiler inlines the calls.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +21,7 @@ from muon_optax._common.paths import Leaves, PyTree, flatten
 from muon_optax.distributed.placement import Placement, place
 from muon_optax.layout.routes import Layout, check_layout, resolve
 from muon_optax.transforms.options import need_params
+from muon_optax.transforms.state import CONVERT
 
 ByPath = dict[str, jax.Array]
 
@@ -35,6 +36,7 @@ class RoutedTree:
         aux: The paths of the other leaves.
         shardings: The user's `shardings=`.
         params: The weights, or None if `update` was called without them.
+        count: In a chain's `update`, the steps so far, for pieces that keep no count.
     """
 
     def __init__(self, tree: PyTree, layout: Layout, shardings: PyTree, params: PyTree) -> None:
@@ -43,6 +45,7 @@ class RoutedTree:
         self.matrices = {p: r.matrix for p, r in self.routes.items() if r.matrix is not None}
         self.aux = [path for path in self.routes if path not in self.matrices]
         self.shardings, self.params = shardings, params
+        self.count: jax.Array | None = None
         self._placement: Placement | None = None
 
     def placement(self, values: ByPath) -> Placement:
@@ -72,13 +75,16 @@ def chain(**pieces: Piece) -> Piece:
     """Runs pieces in order and in float32, and returns updates in the gradients' dtype.
 
     The state is a plain dict by name: `flax.serialization` cannot store the `OrderedDict` of
-    `optax.named_chain`.
+    `optax.named_chain`. The last piece's state holds the count that the others may read.
     """
 
     def init(tree: RoutedTree) -> dict[str, Any]:
         return {name: piece.init(tree) for name, piece in pieces.items()}
 
     def update(grads: ByPath, state: Any, tree: RoutedTree) -> tuple[ByPath, dict[str, Any]]:
+        if not (isinstance(state, Mapping) and state.keys() >= pieces.keys()):
+            raise ValueError(f"This is another optimizer's state. {CONVERT}")
+        tree.count = state[list(pieces)[-1]].count
         updates = {path: jnp.asarray(g, jnp.float32) for path, g in grads.items()}
         new_state = {}
         for name, piece in pieces.items():
@@ -119,6 +125,11 @@ def unfused(product: jax.Array) -> jax.Array:
 
 # Left to itself the select would have no derivative at zero.
 unfused.defjvps(lambda tangent, *_: tangent)
+
+
+def saturated(x: jax.Array, grad: jax.Array, limit: float) -> jax.Array:
+    """`x` within ±`limit`, so that a finite `grad` cannot overflow a state. Infinity stays."""
+    return jnp.where(jnp.isinf(grad), x, jnp.clip(x, -limit, limit))
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -68,7 +68,8 @@ def clipping_piece(max_norm: ArrayLike | None, clip_all: bool = False) -> Piece:
         factor, clipped = jnp.ones((), jnp.float32), {}
         if limit is not None:
             paths, size = (list(grads), norm) if clip_all else (tree.aux, aux_norm)
-            factor = jnp.minimum(factor, limit / (size + 1e-6))
+            finite = jnp.minimum(limit, jnp.finfo(jnp.float32).max)  # Or its derivative is NaN.
+            factor = jnp.minimum(factor, finite / (size + 1e-6))
             clipped = {path: scale_leaf(grads[path], factor) for path in paths}
         return clipped, ClipState(norm, aux_norm, factor)
 

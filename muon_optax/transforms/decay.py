@@ -79,7 +79,7 @@ def _read_mask(mask: Any, params: PyTree, paths: list[str]) -> dict[str, bool]:
         raise ValueError(
             "weight_decay_mask is one value, but must be a tree of booleans like the parameters. "
             "If it is a function under optax.inject_hyperparams, add "
-            'static_args="weight_decay_mask".'
+            'static_args="weight_decay_mask" (or "mask").'
         )
     chosen = {}
     for path in paths:

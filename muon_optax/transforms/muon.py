@@ -27,7 +27,7 @@ def muon(
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Any = None,
     max_norm: ArrayLike | None = 1.0,
-    momentum: ArrayLike = 0.95,
+    momentum: optax.ScalarOrSchedule = 0.95,
     nesterov: bool = True,
     newton_schulz: NewtonSchulz = DEFAULT_NEWTON_SCHULZ,
     scale: str = "match_rms_adamw",
@@ -45,6 +45,10 @@ def muon(
     hyperball: bool = False,
     orthogonalize_fn: Callable[[jax.Array], jax.Array] | None = None,
     clip_all: bool = False,
+    embedding_learning_rate: optax.ScalarOrSchedule | None = None,
+    head_learning_rate: optax.ScalarOrSchedule | None = None,
+    vector_learning_rate: optax.ScalarOrSchedule | None = None,
+    mask: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Muon for hidden matrices, and Adam with clipping for the rest.
 
@@ -70,7 +74,7 @@ def muon(
         weight_decay_mask: A tree of booleans, or a function of the weights that returns one. It
             replaces `decay_mask(layout)`, for Muon's leaves and Adam's alike.
         max_norm: The largest norm of the auxiliary gradients. None only reports the norms.
-        momentum: The decay rate of Muon's momentum.
+        momentum: The decay rate of Muon's momentum: a number or a schedule.
         nesterov: Whether Muon looks ahead.
         newton_schulz: The iteration that orthogonalizes each block.
         scale: How an orthogonalized block is sized: "match_rms_adamw", "neobert",
@@ -88,10 +92,15 @@ def muon(
         normuon_b2: The decay rate of NorMuon's moments.
         cautious: Whether decoupled decay acts only where it agrees with the update.
         hyperball: Whether each Muon block keeps its Frobenius norm instead of decaying. Its
-            learning rate is then the step's size relative to that norm.
+            learning rate is then the step's size relative to that norm. A block that starts at
+            zero, such as LoRA's B, takes plain steps instead.
         orthogonalize_fn: Replaces Newton-Schulz; see `muon_split`.
         clip_all: Whether `max_norm` bounds all gradients together, as `optax.clip_by_global_norm`
             does. That keeps one large gradient from taking over Muon's momentum.
+        embedding_learning_rate: A number or a schedule for embeddings, tied ones included.
+        head_learning_rate: The same for the output head.
+        vector_learning_rate: The same for biases, norm scales and all else that is no matrix.
+        mask: `weight_decay_mask`, under the name that `optax.adamw` gives it.
 
     Returns:
         An Optax transformation. `metrics` reads the gradient's norms from its state.
@@ -100,10 +109,13 @@ def muon(
         TypeError, ValueError: At a bad argument; and from `init`, at a leaf that is not a real
             floating-point array or that the layout does not settle.
     """
+    if mask is not None and weight_decay_mask is not None:
+        raise TypeError("mask is another name for weight_decay_mask: give only one of them.")
+    mask = weight_decay_mask if mask is None else mask
     coupled = check("adam_decay", adam_decay, Literal["decoupled", "l2"]) == "l2"
     pieces = chain(
         clip=clipping_piece(max_norm, clip_all),
-        l2=decay_piece(weight_decay, weight_decay_mask, matrices=False, aux=coupled),
+        l2=decay_piece(weight_decay, mask, matrices=False, aux=coupled),
         muon=muon_piece(
             momentum=momentum,
             nesterov=nesterov,
@@ -117,11 +129,18 @@ def muon(
         adam=adam_piece(b1, b2, eps, bias_correction),
         decay=decay_piece(
             weight_decay,
-            weight_decay_mask,
+            mask,
             matrices=not hyperball,
             aux=not coupled,
             cautious=cautious,
         ),
-        rate=learning_rate_piece(learning_rate, aux_learning_rate, hyperball),
+        rate=learning_rate_piece(
+            learning_rate,
+            hyperball,
+            aux=aux_learning_rate,
+            embedding=embedding_learning_rate,
+            head=head_learning_rate,
+            vector=vector_learning_rate,
+        ),
     )
     return as_transformation(pieces, layout, shardings)

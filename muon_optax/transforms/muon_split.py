@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from muon_optax._common.checks import check
 from muon_optax._common.paths import PyTree, flatten
+from muon_optax.distributed.block_flags import any_by_block
 from muon_optax.distributed.buckets import Method
 from muon_optax.distributed.orthogonalize import DEFAULT_NEWTON_SCHULZ
 from muon_optax.distributed.placement import Arrays, Placement, put
@@ -19,9 +20,24 @@ from muon_optax.distributed.waves import orthogonalize_leaves
 from muon_optax.layout.routes import Layout
 from muon_optax.layout.scales import scale_rule
 from muon_optax.linalg.newton_schulz import NewtonSchulz
-from muon_optax.transforms.chain import ByPath, Piece, RoutedTree, as_transformation, unfused
+from muon_optax.linalg.norms import sqrt
+from muon_optax.transforms.chain import (
+    ByPath,
+    Piece,
+    RoutedTree,
+    as_transformation,
+    chain,
+    saturated,
+    unfused,
+)
 from muon_optax.transforms.options import Beta, precise
-from muon_optax.transforms.state import Version, zeros_like
+from muon_optax.transforms.schedules import ScheduleState, advance, as_schedule
+from muon_optax.transforms.state import Version, check_by_output, stored, zeros_like
+
+# A block without a gradient stops once no entry of its mean gradient is above this. It is the
+# `eps` of Optax's Muon, whose updates only begin to fade there.
+_STALE = 1e-8
+_LARGEST = float(jnp.finfo(jnp.bfloat16).max)
 
 
 class MuonState(NamedTuple):
@@ -35,7 +51,7 @@ class MuonState(NamedTuple):
 def muon_split(
     layout: Layout,
     *,
-    momentum: ArrayLike = 0.95,
+    momentum: optax.ScalarOrSchedule = 0.95,
     nesterov: bool = True,
     newton_schulz: NewtonSchulz = DEFAULT_NEWTON_SCHULZ,
     scale: str = "match_rms_adamw",
@@ -50,11 +66,13 @@ def muon_split(
         m = momentum * m + g
         update = scale(fan_in, fan_out) * orthogonalize(g + momentum * m if nesterov else m)
 
-    See Jordan et al., https://kellerjordan.github.io/posts/muon/.
+    See Jordan et al., https://kellerjordan.github.io/posts/muon/. The update does not
+    depend on the gradient's size. A block whose gradient is exactly zero goes on by its momentum,
+    and stops once `(1 - momentum) * m` is below 1e-8 throughout.
 
     Args:
         layout: The same layout as every other piece gets.
-        momentum: The momentum's decay rate.
+        momentum: The momentum's decay rate: a number or a schedule.
         nesterov: Whether to look ahead.
         newton_schulz: The iteration.
         scale: "match_rms_adamw", "neobert", "muon_reference", "spectral" or "none".
@@ -81,12 +99,18 @@ def muon_split(
         normuon_b2=normuon_b2,
         orthogonalize_fn=orthogonalize_fn,
     )
+    if callable(momentum):  # A schedule needs a count, which `MuonState` does not have.
+        counter = Piece(
+            lambda tree: ScheduleState.start(),
+            lambda grads, state, tree: ({}, ScheduleState(advance(state.count))),
+        )
+        piece = chain(muon=piece, rate=counter)
     return as_transformation(piece, layout, shardings)
 
 
 def muon_piece(
     *,
-    momentum: ArrayLike,
+    momentum: optax.ScalarOrSchedule,
     nesterov: bool,
     newton_schulz: NewtonSchulz,
     scale: str,
@@ -100,7 +124,11 @@ def muon_piece(
         check("newton_schulz", newton_schulz, NewtonSchulz),
         check("orthogonalize_fn", orthogonalize_fn, Callable | None),
     )
-    decay = precise("momentum", momentum, Beta)
+    decay: Any = (
+        as_schedule("momentum", momentum)
+        if callable(momentum)
+        else precise("momentum", momentum, Beta)
+    )
     neuron_decay = precise("normuon_b2", normuon_b2, Beta)
     dtype, rule = _momentum_dtype(momentum_dtype), scale_rule(scale)
 
@@ -118,18 +146,18 @@ def muon_piece(
     def update(grads: ByPath, state: MuonState, tree: RoutedTree) -> tuple[ByPath, MuonState]:
         if not tree.matrices:
             return {}, state
+        beta = decay(tree.count) if callable(decay) else decay
         old, directions, new = flatten(state.momentum), {}, {}
-        for path, m in old.pick(tree.matrices, "Muon's state").items():
-            directions[path], new[path] = _accumulate(grads[path], m, decay, bool(nesterov), dtype)
-        if len(state.neuron_moments) != (len(directions) if normuon else 0):
-            raise ValueError(
-                f"Muon's state was not made with normuon={normuon} and this layout. "
-                "Make it with this optimizer's init."
-            )
+        for path, m in stored(old, tree.matrices, "Muon's state").items():
+            directions[path], new[path] = _accumulate(grads[path], m, beta, bool(nesterov), dtype)
         placement = tree.placement(directions)
+        expected = directions if normuon else {}
+        check_by_output(state.neuron_moments, expected, placement, f"normuon={normuon}")
         steps = orthogonalize_leaves(list(directions.values()), placement, method)
+        floor = _STALE / (1 - beta)
+        live = [_is_live(grads[path], m, floor) for path, m in new.items()]
         scales = tuple(tuple(rule(b.fan_in, n) for n in b.fan_outs) for b in placement.blocks)
-        steps, moments = _resize(steps, state.neuron_moments, neuron_decay, placement, scales)
+        steps, moments = _resize(steps, live, state.neuron_moments, neuron_decay, placement, scales)
         cast = {p: x.astype(grads[p].dtype) for p, x in zip(directions, steps, strict=True)}
         return cast, MuonState(old.replace(new), moments)
 
@@ -142,29 +170,42 @@ def _accumulate(
 ) -> tuple[jax.Array, jax.Array]:
     """The float32 direction to orthogonalize, and the new momentum."""
     g = grad.astype(jnp.float32)
-    m = unfused(decay * momentum.astype(jnp.float32)) + g
-    return g + unfused(decay * m) if nesterov else m, m.astype(dtype)
+    m = saturated(unfused(decay * momentum.astype(jnp.float32)) + g, g, _LARGEST)
+    return saturated(g + unfused(decay * m), g, _LARGEST) if nesterov else m, m.astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@jax.jit
+def _is_live(grad: jax.Array, momentum: jax.Array, floor: jax.Array) -> jax.Array:
+    """The entries that keep their block moving.
+
+    Orthogonalizing restores any momentum to full size, so a block that gets no more gradient, such
+    as an expert without tokens, would run on until float32 underflows. A large `eps` would stop
+    it, but would also fade small live gradients. So the floor holds only where the gradient is
+    exactly zero: momentum still bridges a gap, and the scale of a live gradient never matters.
+    """
+    return (grad != 0) | ~(jnp.abs(momentum.astype(jnp.float32)) <= floor)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
 def _resize(
     steps: Arrays,
+    live: Arrays,
     moments: Arrays,
     neuron_decay: jax.Array,
     placement: Placement,
     scales: tuple[tuple[float, ...], ...],
 ) -> list[Arrays]:
-    """Applies NorMuon, if there are `moments`, and then each block's scale."""
+    """Applies NorMuon, if there are `moments`, and then each block's scale: zero if it is stale."""
 
-    def on_shards(steps: Arrays, moments: Arrays, decay: jax.Array) -> list[Arrays]:
-        steps, moments = list(steps), list(moments)
+    def on_shards(steps: Arrays, live: Arrays, moments: Arrays, decay: jax.Array) -> list[Arrays]:
+        steps, moments, live = list(steps), list(moments), any_by_block(live, placement.blocks)
         for i, blocks in enumerate(placement.blocks):
             if moments:
                 steps[i], moments[i] = _normalize_neurons(steps[i], moments[i], decay, blocks)
-            steps[i] *= blocks.by_output(scales[i])
+            steps[i] *= jnp.where(live[i], jnp.float32(blocks.by_output(scales[i])), 0)
         return [steps, moments]
 
-    return placement.run(on_shards, steps, moments, neuron_decay, like=[steps, moments])
+    return placement.run(on_shards, steps, live, moments, neuron_decay, like=[steps, moments])
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -178,9 +219,9 @@ def _normalize_neurons(
     """
     squares = blocks.output_sums(step * step)
     moment = unfused(decay * moment) + unfused((1 - decay) * squares / blocks.fan_in)
-    weight = 1 / (jnp.sqrt(moment) + 1e-8)
+    weight = 1 / (sqrt(moment) + 1e-8)
     before, after = blocks.block_sums(squares), blocks.block_sums(squares * weight**2)
-    return step * (weight * jnp.sqrt(before / jnp.where(after == 0, 1, after))), moment
+    return step * (weight * sqrt(before / jnp.where(after == 0, 1, after))), moment
 
 
 def _momentum_dtype(given: DTypeLike | None) -> jnp.dtype:

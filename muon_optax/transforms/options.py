@@ -35,6 +35,11 @@ def precise(name: str, value: Any, hint: Any = Amount) -> Any:
     return number(name, value, hint)
 
 
+def integer(name: str, value: Any, hint: Any) -> Any:
+    """Like `number`, for a count of steps."""
+    return value.astype(jnp.int32) if isinstance(value, jax.Array) else check(name, value, hint)
+
+
 def need_params(params: Any, who: str) -> None:
     """Refuses an `update` call without the weights."""
     if params is None:

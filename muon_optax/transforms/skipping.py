@@ -13,6 +13,10 @@ from muon_optax.distributed.tree_ops import tree_l2norm
 from muon_optax.transforms.options import Limit, number, with_extra_args
 from muon_optax.transforms.state import Version
 
+# Above this a gradient's square leaves float32, and with it Adam's second moment. Even where
+# nothing overflows, such a gradient would rule the momentum for 800 steps.
+_LARGEST_NORM = 2.0**63
+
 
 class SkipState(NamedTuple):
     """The wrapped state, the last gradient's norm, and the skips in all and in a row."""
@@ -37,6 +41,7 @@ def skip_bad_steps(
     Args:
         tx: The optimizer to guard.
         max_grad_norm: A step is skipped if the norm over all leaves is above this, or not finite.
+            By default the limit is 9e18, beyond which a gradient could overflow `tx`'s state.
 
     Returns:
         A transformation that passes extra arguments on to `tx`.
@@ -52,7 +57,7 @@ def skip_bad_steps(
         updates: PyTree, state: SkipState, params: Any = None, **extra: Any
     ) -> tuple[PyTree, SkipState]:
         norm = tree_l2norm(updates).total
-        good = jnp.isfinite(norm) & (norm <= limit)
+        good = jnp.isfinite(norm) & (norm <= jnp.where(limit == math.inf, _LARGEST_NORM, limit))
         steps, proposed = inner.update(updates, state.inner_state, params, **extra)
         # Selects fuse into the update, where a `cond` would copy the state. Adding −0 changes no
         # weight; adding +0 would change a −0.

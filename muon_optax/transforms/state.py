@@ -1,17 +1,22 @@
 """Making optimizer state, and finding it again inside any wrappers.
 
-Every state has an empty field `v1`. It names the stored format without costing an array: a
+Every state has an empty field such as `v1`. It names the stored format without costing an array: a
 checkpoint of another format has another structure, and so cannot be restored by mistake.
 """
 
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from muon_optax._common.paths import Leaves
+from muon_optax.distributed.placement import Placement
+
 Version = tuple[()]
+CONVERT = "Make it with this optimizer's init, or carry it over with mx.convert_state."
 
 
 def zeros_like(weight: Any, dtype: DTypeLike) -> jax.Array:
@@ -19,6 +24,25 @@ def zeros_like(weight: Any, dtype: DTypeLike) -> jax.Array:
     if isinstance(weight, jax.core.Tracer) and jax.typeof(weight).sharding.mesh.size > 1:
         return (jnp.equal(weight, weight) & jnp.not_equal(weight, weight)).astype(dtype)
     return jnp.zeros_like(weight, dtype)
+
+
+def stored(moments: Leaves, paths: Iterable[str], what: str) -> dict[str, jax.Array]:
+    """Some leaves' entries in a state; or an error, if it was made with other routes."""
+    if missing := [path for path in paths if path not in moments.values]:
+        raise ValueError(f"{what} has no entry for leaf {missing[0]!r}. {CONVERT}")
+    return moments.pick(paths, what)
+
+
+def check_by_output(
+    entries: list[Any], leaves: dict[str, jax.Array], placement: Placement, option: str
+) -> None:
+    """Checks a list with a value for each output of some leaves. Another shape could broadcast."""
+    shapes = [
+        tuple(1 if axis in blocks.in_axes else n for axis, n in enumerate(x.shape))
+        for x, blocks in zip(leaves.values(), placement.blocks, strict=False)
+    ]
+    if [entry.shape for entry in entries] != shapes:
+        raise ValueError(f"Muon's state was not made with {option} and this layout. {CONVERT}")
 
 
 def find(opt_state: Any, kind: type | types.UnionType) -> list[Any]:

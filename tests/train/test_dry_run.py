@@ -8,6 +8,7 @@ from tests.train.helpers import ROOT
 # Each shipped config's parameters, counted by hand: embeddings, blocks, and the last norm.
 PARAMETERS = {
     "tiny": 2 * 320 * 64 + 2 * (4 * 64**2 + 3 * 64 * 192 + 2 * 64) + 64,
+    "fast": 2 * 320 * 128 + 4 * (4 * 128**2 + 3 * 128 * 384 + 2 * 128) + 128,
     "gpt2-124m": 50304 * 768 + 12 * (4 * 768**2 + 3 * 768 * 2048 + 2 * 768) + 768,
     "encoder": 2 * 30528 * 768 + 28 * (4 * 768**2 + 3 * 768 * 2048 + 2 * 768) + 768,
     "mla-moe": 2 * 50304 * 1024

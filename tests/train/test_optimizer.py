@@ -8,6 +8,8 @@ from muon_optax.train import TrainError, load_config
 from muon_optax.train.optimizer import make_layout, make_optimizer, make_schedule
 from tests.models.helpers import MHA, make_model, weights_of
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def rates(steps, **schedule):
     config = load_config(None, {"steps": steps, "optimizer.learning_rate": 1, "schedule": schedule})
@@ -19,13 +21,19 @@ def test_warm_up_stable_phase_and_decay():
     np.testing.assert_allclose(actual, [0.25, 0.5, 0.75, 1, 1, 1, 1, 0.8, 0.6, 0.4], rtol=1e-6)
 
 
+@pytest.mark.parametrize(("kind", "power"), [("linear", 1), ("sqrt", 0.5)])
+def test_a_decay_from_the_end_of_the_warm_up(kind, power):
+    fall = 1 - (np.arange(8) / 8) ** power
+    np.testing.assert_allclose(rates(9, kind=kind, warmup_steps=1), [0.5, *fall], rtol=1e-5)
+
+
 def test_warm_up_and_cosine():
     actual = rates(9, kind="cosine", warmup_steps=1, final_fraction=0.1)
     cosine = 0.1 + 0.9 * (1 + np.cos(np.pi * np.arange(8) / 8)) / 2
     np.testing.assert_allclose(actual, [0.5, *cosine], rtol=1e-6)
 
 
-@pytest.mark.parametrize("kind", ["wsd", "cosine"])
+@pytest.mark.parametrize("kind", ["wsd", "cosine", "sqrt"])
 @pytest.mark.parametrize("steps", [1, 2, 21])
 def test_a_run_of_any_length_reaches_the_peak_and_wastes_no_step(kind, steps):
     actual = rates(steps, kind=kind)
@@ -63,8 +71,10 @@ def test_adamw_is_optax_adamw_after_clipping_every_gradient():
 @pytest.mark.parametrize(
     "options",
     [
-        {"normuon": True, "cautious": True, "scale": "spectral", "aux_learning_rate": 0.25},
-        {"hyperball": True, "adam_decay": "l2", "max_norm": 0.01, "eps": 0.01},
+        {"normuon": True, "cautious": True, "scale": "spectral", "aux_learning_rate": 0.25}
+        | {"embedding_learning_rate": 2.0, "clip_all": True, "max_norm": 0.01, "eps": 0.01},
+        {"hyperball": True, "adam_decay": "l2", "max_norm": 0.01, "eps": 0.01}
+        | {"head_learning_rate": 2.0, "vector_learning_rate": 3.0},
     ],
 )
 def test_the_switches_reach_the_optimizer(options):
@@ -79,6 +89,16 @@ def test_the_switches_reach_the_optimizer(options):
         first_update(actual, params),
         first_update(expected, params),
     )
+
+
+def test_a_run_ends_on_the_mean_of_its_last_weights():
+    def end(**options):
+        optimizer = {"name": "adamw", "learning_rate": 1, "weight_decay": 0, **options}
+        settings = {"steps": 3, "schedule.decay_steps": 0, "optimizer": optimizer}
+        tx, x = make_optimizer(load_config(None, settings), None, None), np.float32(1)
+        return jax.lax.scan(lambda s, _: tx.update(x, s, x)[::-1], tx.init(x), length=3)[1].sum()
+
+    assert (end(), end(average_last=2)) == pytest.approx((-3, -2.5), rel=1e-4)
 
 
 def test_a_configs_layout_overrides_the_models():

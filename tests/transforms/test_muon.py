@@ -347,6 +347,66 @@ def test_inject_hyperparams_traps():
     assert all(error(injected[leaf], direct[leaf]) < 1e-2 for leaf in SHAPES)
 
 
+def test_each_role_takes_its_own_rate():
+    grads = normal(SHAPES)
+    rates = {"up": 0.1, "embedding": 0.2, "lm_head": 0.3, "bias": 0.4}
+    named = {"embedding_learning_rate": 0.2, "head_learning_rate": optax.constant_schedule(0.3)}
+    for layout, options in [
+        (None, {"aux_learning_rate": 0.4}),
+        (mx.AUX, {"vector_learning_rate": 0.4}),
+        ("all_2d", {"aux_learning_rate": 9.0, "vector_learning_rate": 0.4}),
+    ]:
+        unit = first(mx.muon(1.0, layout), grads)
+        updates = first(mx.muon(0.1, layout, **named, **options), grads)
+        assert all(error(updates[leaf], rate * unit[leaf]) < 1e-6 for leaf, rate in rates.items())
+
+
+def test_clip_all_is_optaxs_global_clip():
+    grads = [optax.tree.scale(size, normal(SHAPES, i)) for i, size in enumerate((0.01, 30.0, 1.0))]
+    chain = optax.chain(optax.clip_by_global_norm(1.0), mx.muon(0.1, max_norm=None))
+    with jax.numpy_dtype_promotion("standard"):
+        wanted = steps(chain, grads)[0][-1]
+    ours, state = steps(mx.muon(0.1, clip_all=True), grads)
+    assert all(error(ours[-1][leaf], wanted[leaf]) < 1e-4 for leaf in SHAPES)
+    assert mx.metrics(state)["clip_scale"] == pytest.approx(1 / optax.tree.norm(grads[-1]))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda **o: mx.muon(1.0, **o), lambda **o: mx.muon_split(None, **o)]
+)
+def test_a_schedule_for_the_momentum(make):
+    tx = make(momentum=optax.linear_schedule(0.2, 0.8, 2), newton_schulz=FLOAT32)
+    grads, momentum = [normal({"w": (8, 20)}, seed) for seed in range(3)], 0
+    updates, _ = steps(tx, grads)
+    for g, update, beta in zip(grads, updates, (0.2, 0.5, 0.8), strict=True):
+        momentum = beta * momentum + g["w"].astype(np.float64)
+        wanted = truth.muon_step(g["w"] + beta * momentum, mx.Matrix())
+        assert error(np.abs(update["w"]), np.abs(wanted)) < 1e-4
+
+
+def test_mask_is_the_decay_mask():
+    params, mask = normal(SHAPES), {"up": False, "embedding": True, "lm_head": False, "bias": False}
+    tx = mx.muon(0.5, weight_decay=0.1, mask=mask)
+    for leaf, update in first(tx, jax.tree.map(np.zeros_like, params), params).items():
+        np.testing.assert_allclose(update, -0.05 * params[leaf] * mask[leaf], rtol=1e-6)
+    with pytest.raises(TypeError, match="only one"):
+        mx.muon(0.5, mask=mask, weight_decay_mask=mask)
+
+
+def test_a_step_asks_the_layout_once():
+    asked, grads = [], normal(SHAPES)
+    tx = mx.muon(0.1, lambda path, _: asked.append(path), weight_decay=0.1, hyperball=True)
+    state = jax.eval_shape(tx.init, grads)
+    jax.eval_shape(tx.update, grads, state, grads)
+    assert asked == 2 * sorted(SHAPES)
+
+
+def test_new_options_add_nothing_to_a_state_of_injected_hyperparameters():
+    state = jax.eval_shape(optax.inject_hyperparams(mx.muon)(0.1).init, normal(SHAPES))
+    released = {"learning_rate", "weight_decay", "max_norm", "momentum", "b1", "b2", "eps"}
+    assert set(state.hyperparams) == released | {"normuon_b2"}
+
+
 @pytest.mark.parametrize("normuon", [False, True])
 def test_a_state_of_the_other_variant_is_refused(normuon):
     grads = normal(SHAPES)

@@ -41,6 +41,19 @@ def test_bad_steps_leave_no_trace_and_are_counted():
     assert mx.metrics(state) == mx.metrics(clean[1]) | {"skipped_steps": 12}
 
 
+@pytest.mark.parametrize("inner", [mx.muon(0.1), optax.adam(0.1)], ids=["muon", "adam"])
+def test_a_finite_gradient_that_could_overflow_the_state_is_skipped(inner):
+    tx, params = mx.skip_bad_steps(inner), normal(SHAPES)
+    state, update = tx.init(params), jax.jit(tx.update)
+    for size, skipped in [(3e38, 1), (1e37, 2), (2e19, 3), (1e18, 3)]:
+        grads = normal(SHAPES)
+        grads["w"][0, 0] = size
+        with jax.numpy_dtype_promotion("standard"):
+            updates, state = update(grads, state, params)
+        assert mx.metrics(state)["skipped_steps"] == skipped
+        assert all(np.isfinite(x).all() for x in jax.tree.leaves((updates, state)))
+
+
 def test_extra_arguments_reach_through_multi_steps():
     clip = mx.qk_clip({"a": mx.Heads.fused("w", 2, 1)}, threshold=1.0)
     tx, params = mx.skip_bad_steps(optax.MultiSteps(clip, 1)), normal(SHAPES)

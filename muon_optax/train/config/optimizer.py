@@ -8,6 +8,7 @@ from muon_optax._common.checks import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
+    PositiveInt,
     check_fields,
 )
 
@@ -81,6 +82,11 @@ class OptimizerConfig:
     skip_bad_steps: bool = True
     max_grad_norm: PositiveFloat | None = None
     max_consecutive_skips: NonNegativeInt = 10
+    clip_all: bool = False
+    embedding_learning_rate: PositiveFloat | None = None
+    head_learning_rate: PositiveFloat | None = None
+    vector_learning_rate: PositiveFloat | None = None
+    average_last: PositiveInt | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -97,9 +103,17 @@ class OptimizerConfig:
 
 @dataclasses.dataclass(frozen=True)
 class ScheduleConfig:
-    """A linear warm-up, then a cosine, or a stable phase and a linear decay ("wsd")."""
+    """A linear warm-up, a stable phase, and a decay.
 
-    kind: Literal["wsd", "cosine"] = "wsd"
+    Attributes:
+        kind: "wsd" decays linearly, by default over half the run. "linear", "sqrt" (1 − √t) and
+            "cosine" by default decay from the end of the warm-up.
+        warmup_steps: A twentieth of the run, if unset.
+        decay_steps: The length of the decay. A cosine takes none.
+        final_fraction: The share of the peak rate at which the decay ends.
+    """
+
+    kind: Literal["wsd", "cosine", "linear", "sqrt"] = "wsd"
     warmup_steps: NonNegativeInt | None = None
     decay_steps: NonNegativeInt | None = None
     final_fraction: Fraction = 0.0

@@ -1,0 +1,51 @@
+"""Whether anything in a block is true, for the blocks of many leaves, with few all-reduces."""
+
+import collections
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from muon_optax.distributed.shards import ShardedBlocks
+
+
+def any_by_block(masks: Sequence[jax.Array], leaves: Sequence[ShardedBlocks]) -> list[jax.Array]:
+    """Tells each entry of some shards whether its block has a true entry, on any device.
+
+    It runs inside `Placement.run`, and its results broadcast against the shards. Leaves whose
+    blocks span the same mesh axes share one all-reduce.
+    """
+    flags = [_on_this_device(mask, blocks) for mask, blocks in zip(masks, leaves, strict=True)]
+    groups = collections.defaultdict(list)
+    for i, blocks in enumerate(leaves):
+        if over := blocks.mesh_axes(blocks.in_axes + blocks.out_axes):
+            groups[tuple(sorted(over)), jax.typeof(flags[i]).manual_axis_type.varying].append(i)
+    for (over, _), members in groups.items():
+        joined = jnp.concatenate([flags[i].ravel() for i in members]).astype(jnp.int32)
+        ends = np.cumsum([flags[i].size for i in members])
+        for i, part in zip(members, jnp.split(lax.psum(joined, over) > 0, ends[:-1]), strict=True):
+            flags[i] = part.reshape(flags[i].shape)
+    return [_by_output(flag, blocks) for flag, blocks in zip(flags, leaves, strict=True)]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _on_this_device(mask: jax.Array, blocks: ShardedBlocks) -> jax.Array:
+    """A flag for each block, along a new last axis if the leaf is split."""
+    if len(blocks.fan_outs) == 1:
+        return mask.any(blocks.in_axes + blocks.out_axes, keepdims=True)
+    by_output = mask.any(blocks.in_axes, keepdims=True)
+    return (by_output[..., None] & _membership(blocks)).any(blocks.out_axes, keepdims=True)
+
+
+def _by_output(flags: jax.Array, blocks: ShardedBlocks) -> jax.Array:
+    return flags if len(blocks.fan_outs) == 1 else (flags & _membership(blocks)).any(-1)
+
+
+def _membership(blocks: ShardedBlocks) -> jax.Array:
+    """Whether each of this device's outputs is in each block. Padding is in none."""
+    numbers = np.arange(1, len(blocks.fan_outs) + 1, dtype=np.float32)
+    own = jnp.asarray(blocks.by_output(numbers.tolist()))
+    return own[..., None] == np.expand_dims(numbers, tuple(range(own.ndim)))

@@ -1,0 +1,182 @@
+"""Carries a running optimizer's state over to another optimizer.
+
+Both states are flattened to paths, so that the old one may be live or may be the plain dicts that
+a checkpoint gives without a target. A piece of it is known by the names of its fields, wherever
+wrappers have put it.
+"""
+
+import itertools
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from muon_optax._common.checks import check
+from muon_optax._common.paths import PyTree, child, flatten
+from muon_optax.transforms.options import Beta
+
+_MUON = frozenset({"momentum", "neuron_moments"})
+_OPTAX_MUON = frozenset({"count", "mu", "ns_coeffs"})
+_ADAM = frozenset({"count", "mu", "nu"})
+_NEWEST_FORMAT = 2
+
+
+def convert_state(
+    old_state: Any, tx: optax.GradientTransformation, params: PyTree, *, momentum: float = 0.95
+) -> optax.OptState:
+    """The state with which `tx` goes on from where another optimizer stands.
+
+        tx = mx.muon(schedule, normuon=True)
+        state = mx.convert_state(state, tx, params)
+
+    Moments are matched by their leaves' paths, and schedules go on from the same step. A piece
+    that `tx` adds starts fresh, and one that it lacks is dropped: call `read_masters` before
+    leaving `with_master_weights`. A leaf that changes between Muon and Adam keeps its mean
+    gradient. Going to Adam, it gets a second moment that errs on the large side, and so starts
+    with small steps.
+
+    Args:
+        old_state: The state of `mx.muon` or its pieces, `optax.contrib.muon` or Optax's Adam,
+            inside any wrappers. It may be restored without a target, as plain dicts and lists.
+        tx: The new optimizer.
+        params: The weights, as `tx.init` takes them.
+        momentum: Muon's decay rate (Optax's `beta`). Optax and Adam keep a mean of gradients
+            where `mx.muon` keeps a sum, and this converts between them.
+
+    Returns:
+        A state with the structure, dtypes and shardings of `tx.init(params)`.
+
+    Raises:
+        ValueError: If the old state has moments for none of the weights, or of other shapes. If
+            it lacks only some, those start from zero, with a warning.
+    """
+    beta = check("momentum", momentum, Beta)
+    old, new = _State(old_state), _State(tx.init(params))
+    order = list(flatten(params).values)
+    values = dict(_counts_and_wrappers(old, new)) | dict(_moments(old, new, beta))
+    before = old.by_output(order)
+    for key, path in new.by_output(order).items():
+        values.pop(path, None)
+        if key in before and jnp.shape(old.values[before[key]]) == new.values[path].shape:
+            values[path] = old.values[before[key]]
+    return new.leaves.replace({path: _like(x, new.values[path]) for path, x in values.items()})
+
+
+class _State:
+    """A flattened state. `pieces` has the field names of each node that has any, by its path."""
+
+    def __init__(self, state: Any) -> None:
+        self.leaves = flatten(state)
+        self.values = self.leaves.values
+        self.pieces: dict[str, frozenset[str]] = {}
+        for path, node in self.leaves.nodes.items():
+            names = node if isinstance(node, Mapping) else getattr(node, "_fields", ())
+            fields = set(map(str, names))
+            empty = {f for f in fields if re.fullmatch(r"v\d+", f) and not self.under(path, f)}
+            if "count" in fields or fields >= _MUON:
+                for version in (v for v in empty if int(v[1:]) > _NEWEST_FORMAT):
+                    raise ValueError(f"{path!r} has format {version}: upgrade muon-optax.")
+            if fields - empty:
+                self.pieces[path] = frozenset(fields - empty)
+
+    def find(self, fields: frozenset[str]) -> list[str]:
+        return [path for path, found in self.pieces.items() if found == fields]
+
+    def under(self, piece: str, field: str) -> dict[str, str]:
+        """The whole path of each array in a field, by its path within the field."""
+        start = child(piece, field)
+        return {p[len(start) + 1 :]: p for p in self.values if f"{p}/".startswith(f"{start}/")}
+
+    def by_leaf(self, fields: frozenset[str], field: str) -> dict[str, str]:
+        """`under`, for all pieces of a kind: `optax.partition` may have several."""
+        return {k: p for piece in self.find(fields) for k, p in self.under(piece, field).items()}
+
+    def by_output(self, order: list[str]) -> dict[tuple[str, str], str]:
+        """The paths in NorMuon's and Hyperball's lists, which follow the order of the weights."""
+        found = {}
+        for piece in self.find(_MUON):
+            held = self.under(piece, "momentum")
+            rate = child(piece.rpartition("/")[0], "rate")
+            for i, leaf in enumerate(leaf for leaf in order if leaf in held):
+                for owner, field in ((piece, "neuron_moments"), (rate, "free")):
+                    if (path := child(owner, f"{field}/{i}")) in self.values:
+                        found[field, leaf] = path
+        return found
+
+
+def _moments(old: _State, new: _State, beta: float) -> Iterator[tuple[str, Any]]:
+    """Muon's momentum and Adam's moments, each from the best source that there is."""
+    sums, squares = old.by_leaf(_MUON, "momentum"), old.by_leaf(_ADAM, "nu")
+    means = old.by_leaf(_OPTAX_MUON, "mu") | old.by_leaf(_ADAM, "mu")
+    to_muon, to_mu = new.by_leaf(_MUON, "momentum"), new.by_leaf(_ADAM, "mu")
+    to_nu, wanted = new.by_leaf(_ADAM, "nu"), to_muon | to_mu
+    if missing := [leaf for leaf in wanted if leaf not in sums and leaf not in means]:
+        if len(missing) == len(wanted):
+            raise ValueError(
+                f"The old state has no moments for {missing[0]!r}, nor for any other weight; it "
+                f"has them for {list(sums | means)[:3] or 'none'}. It must be the state of a Muon "
+                "or an Adam, for a tree with the same paths."
+            )
+        warnings.warn(
+            f"The old state has no moments for {len(missing)} of the weights, such as "
+            f"{missing[0]!r}. They start from zero.",
+            stacklevel=3,
+        )
+    for leaf in (leaf for leaf in wanted if leaf not in missing):
+        x, shape = old.values[sums.get(leaf) or means[leaf]], new.values[wanted[leaf]].shape
+        if jnp.shape(x) != shape:
+            raise ValueError(f"Leaf {leaf!r} has shape {shape}, but its old moment {jnp.shape(x)}.")
+        x = x.astype(jnp.float32)
+        if leaf in to_muon:
+            yield to_muon[leaf], x if leaf in sums else x / (1 - beta)
+        elif leaf in squares:
+            yield to_mu[leaf], x
+            yield to_nu[leaf], old.values[squares[leaf]]
+        else:
+            total = x if leaf in sums else x / (1 - beta)
+            # Of pure noise, this is the variance; of a steady gradient, many times its square.
+            square = (1 - beta**2) * total**2
+            yield to_mu[leaf], (1 - beta) * total
+            yield to_nu[leaf], square.clip(min=square.mean())
+
+
+def _counts_and_wrappers(old: _State, new: _State) -> Iterator[tuple[str, Any]]:
+    """All else comes from the old piece that has the same fields, at the most similar path.
+
+    A count that has no such source takes the step that the old schedules stand at.
+    """
+    counts = [path for path in old.values if path.rpartition("/")[2] == "count"]
+    step = next((path for path in counts if f"/{path}".endswith("/rate/count")), None)
+    step = step or next(iter(counts), None)
+    pieces = [p for p in new.pieces if hasattr(new.leaves.nodes[p], "_fields")]
+    for path, fresh in new.values.items():
+        owners = [piece for piece in pieces if not piece or path.startswith(f"{piece}/")]
+        piece = max(owners, key=len, default="")
+        field = path[len(piece) :].lstrip("/")
+        if field.startswith("hyperparams/"):  # Those of `optax.inject_hyperparams` are `tx`'s own.
+            continue
+        peers = old.find(new.pieces[piece]) if owners else []
+        peer = max(peers, key=lambda p: _common_ending(p, piece), default=None)
+        source = None if peer is None else child(peer, field)
+        if source in old.values and jnp.shape(old.values[source]) == jnp.shape(fresh):
+            yield path, old.values[source]
+        elif field == "count" and step:
+            yield path, old.values[step]
+
+
+def _common_ending(a: str, b: str) -> int:
+    """How many keys two paths share at their ends."""
+    pairs = zip(reversed(a.split("/")), reversed(b.split("/")), strict=False)
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+def _like(value: Any, fresh: Any) -> jax.Array:
+    """`value` in the dtype of `fresh`, and on its devices if it is bound to any."""
+    dtype = jnp.result_type(fresh)
+    if isinstance(fresh, jax.core.Tracer) or not getattr(fresh, "committed", False):
+        return jnp.asarray(value, dtype)
+    return jax.device_put(value.astype(dtype), fresh.sharding)
