@@ -83,7 +83,8 @@ def product_flops(jaxpr: Any, platform: str) -> float:
         elif name == "scan":
             total += params["length"] * sum(inner)
         elif name == "shard_map":
-            total += math.prod(params["mesh"].shape[a] for a in params["manual_axes"]) * sum(inner)
+            axes = params.get("newly_manual_axes", params.get("manual_axes"))  # By JAX's release.
+            total += math.prod(params["mesh"].shape[axis] for axis in axes) * sum(inner)
         elif name == "pallas_call":
             total += math.prod(params["grid_mapping"].grid) * sum(inner)
         elif name == "cond" and params.get("branches_platforms"):
