@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import httpx2
 import huggingface_hub.errors
 import safetensors
 
+from muon_optax._common.http import httpx
 from muon_optax.models.huggingface.family import Settings
 
 Source = str | os.PathLike[str]
@@ -100,7 +100,7 @@ def _find(source: Source, name: str) -> Path | None:
         return folder / name if (folder / name).exists() else None
     try:
         return Path(huggingface_hub.hf_hub_download(str(source), name))
-    except (OSError, ValueError, httpx2.HTTPError) as error:
+    except (OSError, ValueError, httpx.HTTPError) as error:
         if name != CONFIG and _is_absent(str(source), name, error):
             return None
         reason = str(error).strip().partition("\n")[0]
