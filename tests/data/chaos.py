@@ -9,7 +9,8 @@ from muon_optax.data.formats import compression
 from tests.data.helpers import assert_same, joined, recipe, take, through_json, write, write_shards
 from tests.fake_hub import Fault, Hub
 
-KINDS = (408, 429, 500, 502, 503, 504, "reset", "stall", "truncate", "short", "ignore_range")
+ANYWHERE = (408, 429, 500, 502, 503, 504, "reset", "stall", "truncate", "short", "html", "page")
+KINDS = (*ANYWHERE, 403, 404, "cut", "grown", "ignore_range")
 # One dataset has more files than there are readers, one as many, and one fewer.
 DATASETS = {
     "org/parquet": (".parquet", 2),
@@ -33,7 +34,7 @@ class ChaoticHub(Hub):
             rng = random.Random(f"{self.seed} {request} {self.asked[request]}")
             if rng.random() >= self.rate:
                 return None
-            kind = rng.choice(KINDS if "/resolve/" in request else KINDS[:-1])
+            kind = rng.choice(ANYWHERE if "/api/" in request else KINDS)
             self.injected[kind] += 1
             return Fault(kind)
 
@@ -52,6 +53,7 @@ def run(folder, *, seed, faults, resumes):
 
 def _compare(hub, rng, faults, resumes):
     counts = collections.Counter()
+    hub.use_cdn()
 
     def iterator(retry, host=0, hosts=1):
         sources = [Source(repo, weight=i + 1) for i, repo in enumerate(DATASETS)]
@@ -85,6 +87,7 @@ def _compare(hub, rng, faults, resumes):
         for host in hosts:
             persist(host.set_state, through_json(state))
         counts["resumes"] += 1
+        hub.expire_urls()
         for _ in range(rng.randrange(40)):
             seen.append(joined([persist(next, host) for host in hosts]))
         state = merge_states([host.get_state() for host in hosts])

@@ -33,6 +33,9 @@ LAYOUTS = {
     "org/folders": ["train/a.txt", "train/deep/b.txt", "dev/a.txt", "train/.hidden.txt"],
     "org/names": ["my_train.jsonl", "training-2.jsonl", "test.jsonl", "contest.jsonl"],
     "org/plain": ["b.txt.gz", "a.txt.gz", "sub dir/c #1.txt.gz", "__MACOSX/a.txt.gz"],
+    "org/stray": ["a.jsonl", "b.json.gz", "c.jsonl", "LICENSE.txt", "ids.txt", "stats.parquet"],
+    "org/tie": ["a.jsonl", "a.parquet", "a.txt"],
+    "org/words": ["training plan.txt", "blood test.txt", "notes.txt"],
 }
 CASES = [
     ("org/configs", None, {}),
@@ -47,7 +50,7 @@ CASES = [
     ("org/folders", None, {"split": "validation"}),
     ("org/names", None, {}),
     ("org/names", None, {"split": "test"}),
-    ("org/plain", None, {}),
+    *((f"org/{name}", None, {}) for name in ("plain", "stray", "tie", "words")),
 ]
 WITH_DATASETS = """
 import json, sys, datasets
@@ -116,6 +119,51 @@ def test_files_that_no_split_has_are_reported(tmp_path, caplog):
         write(tmp_path / name, [name])
     assert texts_of(HFStream(tmp_path)) == ["train.txt"]
     assert "left out 'more.txt', 'notes.docx', as not in the split 'train'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("read", "reported", "quiet"),
+    [
+        (["data.txt"], ["LICENSE.txt", "README.txt", "sub/License.TXT"], ["README.md"]),
+        (["a.jsonl", "b.jsonl"], ["ids.txt", "training_args.bin"], []),
+        (["training plan.txt"], ["blood test.txt", "notes.txt"], []),
+        (["train_1.txt"], ["blood_test.txt"], ["test.txt", "c4-validation.01.txt"]),
+        (["a/LICENSE.txt", "b/LICENSE.txt"], [], []),
+        (["data/train-sft-00000-of-00001.txt"], [], []),
+    ],
+)
+def test_the_files_chosen_are_logged_and_those_left_out_named(
+    tmp_path, caplog, read, reported, quiet
+):
+    for name in read + reported + quiet:
+        write(tmp_path / name, [name])
+    with caplog.at_level("INFO", "muon_optax"):
+        assert texts_of(HFStream(tmp_path)) == read
+    *warnings, chosen = (record.getMessage() for record in caplog.records)
+    assert f"reading {str(read)[1:-1]} (" in chosen
+    assert [w.split("left out ")[1].split(", as")[0] for w in warnings] == (
+        [str(reported)[1:-1]] if reported else []
+    )
+    caplog.clear()
+    assert texts_of(HFStream(tmp_path, exclude=reported)) == read
+    assert "left out" not in caplog.text
+
+
+def test_saved_datasets_read_as_load_from_disk_reads_them(tmp_path):
+    import datasets
+
+    splits = {name: {"text": documents(6, i)} for i, name in enumerate(["train", "dev", "extra"])}
+    saved = datasets.DatasetDict({k: datasets.Dataset.from_dict(v) for k, v in splits.items()})
+    saved.save_to_disk(tmp_path, num_shards=dict.fromkeys(splits, 2))
+    truth = datasets.load_from_disk(tmp_path)
+    truth.map(lambda row: {"text": "from a cache"})
+    assert list(tmp_path.glob("train/cache-*.arrow"))
+    for split in splits:
+        assert list(HFStream(tmp_path, split=split)) == list(truth[split])
+        assert list(HFStream(tmp_path / split)) == list(truth[split])
+    (tmp_path / "train/data-00001-of-00002.arrow").unlink()
+    with pytest.raises(DataError, match=r"state\.json.*data-00001-of-00002\.arrow"):
+        HFStream(tmp_path)
 
 
 def test_files_of_a_card_that_cannot_be_read_are_reported(tmp_path, caplog):

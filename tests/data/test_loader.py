@@ -235,3 +235,32 @@ def test_numpy_integers_are_integers():
     loader.reshuffle(two), plain.reshuffle(2)
     assert next(loader)["prompt_id"] == next(plain)["prompt_id"]
     assert json.dumps(loader.state_dict()) == json.dumps(plain.state_dict())
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [2**63 + 1, 1],
+        [np.uint64(2**64 - 1), np.int64(1)],
+        [np.uint64(2**53 + 1), -1],
+        [2**63 + 1, -1],
+        [2**53 + 1, 0.5],
+        [np.array([2**63 + 1, 2], np.uint64), np.array([1, 3])],
+    ],
+)
+def test_no_integer_is_rounded_to_a_float(values):
+    batch = next(HFDataLoader([{"id": value} for value in values], 2, shuffle=False))
+    assert batch["id"].tolist() == [np.asarray(value).tolist() for value in values]
+    assert batch["id"].dtype.kind != "f"
+
+
+def test_uint64_columns_and_indices_of_a_dataset_stay_what_they_are():
+    ids = [2**63 + 1, 2**63 + 2, 1, 2]
+    features = datasets.Features(dict.fromkeys(("id", "dataset_index"), datasets.Value("uint64")))
+    dataset = datasets.Dataset.from_dict({"id": ids, "dataset_index": ids}, features)
+    loader, resumed = (HFDataLoader(dataset, 3, shuffle=False) for _ in range(2))
+    loader.exclude_index(ids[0])
+    resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    batch = next(resumed)
+    assert batch["id"].tolist() == batch["dataset_index"].tolist() == ids[1:]
+    assert batch["id"].dtype == np.uint64

@@ -9,11 +9,12 @@ from huggingface_hub import constants
 
 from muon_optax.data import DataError, HFStream, OutageError, RetryPolicy, token_batches
 from muon_optax.data.files.retry import TransientError, with_retries
-from tests.data.chaos import CARD, KINDS
+from tests.data.chaos import CARD
 from tests.data.helpers import QUICK, assert_same, recipe, take, texts_of, write, write_shards
 from tests.fake_hub import Fault
 
 SUFFIXES = [".parquet", ".jsonl.gz", ".txt.gz"]
+KINDS = (408, 429, 500, 503, "reset", "stall", "truncate", "short", "ignore_range")
 IMPATIENT = RetryPolicy(max_retries=8, initial_delay=0.001, max_delay=0.004, timeout=0.3)
 
 

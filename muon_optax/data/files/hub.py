@@ -84,7 +84,7 @@ class HubRepo(HttpClient):
         if not exists:
             if code == "RevisionNotFound":
                 return DataError(f"{self.repo} has no revision {self.commit!r}.")
-            if code == "EntryNotFound":
+            if status == 404 and code != "RepoNotFound" and "/tree/" in response.url.path:
                 return _NoSuchFolder(f"The Hub does not have {what}.")
             if code == "RepoNotFound" or status == 401:
                 return DataError(
