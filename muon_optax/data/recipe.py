@@ -1,6 +1,7 @@
 """Descriptions of data: plain frozen values, as a TOML file holds them."""
 
 import dataclasses
+import re
 import sysconfig
 from typing import Annotated, Literal
 
@@ -77,9 +78,10 @@ class Source:
 
     @property
     def name(self) -> str:
-        """The source as messages show it."""
+        """The source as messages show it: a web address loses its password and its query."""
+        first = re.sub(r"^(https?://)(?:[^/]*@)?([^?]*).*", r"\1\2", self.paths[0])
         more = len(self.paths) - 1
-        return self.paths[0] + (f" (and {more} more)" if more else "")
+        return first + (f" (and {more} more)" if more else "")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from muon_optax.cli import main
 from muon_optax.data import DataError, FileFormat, HFStream, Source, token_batches
 from muon_optax.data.formats import decoding
 from tests.data.helpers import assert_same, documents, recipe, take, texts_of, through_json, write
@@ -125,3 +126,15 @@ def test_a_training_run_goes_on_as_if_the_bad_rows_were_not_there(tmp_path):
     clean = batches(write(tmp_path / "clean.jsonl", texts))
     assert seen
     assert_same(seen + take(resumed, 40), take(clean, len(seen) + 40))
+
+
+def test_columns_are_found_behind_any_number_of_bad_rows(tmp_path):
+    path = save(tmp_path / "a.jsonl", [b"{"] * 1001 + [b'{"body": "a"}'])
+    with pytest.raises(DataError, match=r"no column 'text'\. It has: 'body'"):
+        list(HFStream(path, columns="text", max_bad_rows=1001))
+
+
+def test_peek_skips_bad_rows_and_prints_half_a_surrogate_pair(tmp_path, capsys):
+    path = save(tmp_path / "a.jsonl", [b"{", r"a\ud83db"])
+    assert main(["peek", str(path), "--max-bad-rows", "1"]) == 0
+    assert capsys.readouterr().out == '{"text": "a\\ud83db"}\n'

@@ -163,7 +163,7 @@ def test_saved_datasets_read_as_load_from_disk_reads_them(tmp_path):
         assert list(HFStream(tmp_path / split)) == list(truth[split])
     (tmp_path / "train/data-00001-of-00002.arrow").unlink()
     with pytest.raises(DataError, match=r"state\.json.*data-00001-of-00002\.arrow"):
-        HFStream(tmp_path)
+        HFStream(tmp_path).peek()
 
 
 def test_files_of_a_card_that_cannot_be_read_are_reported(tmp_path, caplog):

@@ -1,7 +1,9 @@
 """What the Hub's answers are checked for, and how few requests are made."""
 
 import json
+import pickle
 import re
+from unittest import mock
 
 import pytest
 from huggingface_hub import constants
@@ -71,11 +73,11 @@ def test_a_folder_that_a_large_repository_lacks_is_named_at_once(hub, caplog):
     assert "Retry" not in caplog.text
 
 
-@pytest.mark.parametrize("kind", ["drip", "drip_headers"])
+@pytest.mark.parametrize("kind", ["drip", "drip_headers", "byte"])
 def test_a_drip_times_out(hub, kind):
     publish(hub, ".txt", shards=1, rows=200)
     hub.faults.append(Fault(kind, ALWAYS))
-    with pytest.raises(OutageError, match=r"2 attempts: .*dripped"):
+    with pytest.raises(OutageError, match=r"2 attempts: .*(dripped|Timeout)"):
         HFStream("org/set", retry=RetryPolicy(1, 0.001, timeout=0.2)).peek()
 
 
@@ -111,6 +113,21 @@ def test_a_file_is_resolved_once_while_its_signed_url_lasts(
     assert hub.counts["resolvers"] == 4
     assert hub.tokens_at_cdn == []
     assert caplog.text == ""
+
+
+def test_a_renamed_dataset_takes_one_more_call_a_file(hub, small_requests):
+    texts = publish(hub, ".txt", shards=2, rows=500)
+    hub.renamed["org/old"] = "org/set"
+    hub.use_cdn()
+    assert texts_of(HFStream("org/old", retry=QUICK)) == texts
+    assert hub.counts["resolvers"] == 4 < hub.counts["cdn"] / 5
+
+
+def test_a_stream_that_has_been_opened_can_be_pickled(hub):
+    texts = publish(hub, ".txt", shards=1, rows=9)
+    stream = HFStream("org/set")
+    stream.peek()
+    assert texts_of(pickle.loads(pickle.dumps(stream))) == texts
 
 
 def test_small_column_chunks_share_requests(hub):
@@ -173,13 +190,17 @@ def test_a_rate_limit_is_waited_out(hub, caplog):
 
 def test_urls_name_a_revision_and_files(hub):
     texts = write_shards(hub.root / "org/set/data", ".txt", shards=3, rows=1)
-    url = f"hf://datasets/org/set@{hub.commit('org/set')}/data"
+    commit = hub.commit("org/set")
+    url = f"hf://datasets/org/set@{commit}/data"
     write_shards(hub.root / "org/set/data", ".txt", shards=3, rows=1, seed=1)
     hub.commit("org/set")
     assert texts_of(HFStream([f"{url}/*-0[12].txt", f"{url}/train-00.txt"])) == [
         *texts[1:],
         texts[0],
     ]
+    page = f"https://huggingface.co/datasets/org/set/blob/{commit}/data/train%2D01.txt?download=1"
+    with mock.patch("muon_optax.data.files.urls.site_of", side_effect=AssertionError):
+        assert texts_of(HFStream(page)) == texts[1:2]
 
 
 def test_64_hosts_with_no_shared_cache_start_within_the_limits(tmp_path):

@@ -256,8 +256,8 @@ def test_no_integer_is_rounded_to_a_float(values):
 
 def test_uint64_columns_and_indices_of_a_dataset_stay_what_they_are():
     ids = [2**63 + 1, 2**63 + 2, 1, 2]
-    features = datasets.Features(dict.fromkeys(("id", "dataset_index"), datasets.Value("uint64")))
-    dataset = datasets.Dataset.from_dict({"id": ids, "dataset_index": ids}, features)
+    column = np.array(ids, np.uint64)
+    dataset = datasets.Dataset.from_dict({"id": column, "dataset_index": column})
     loader, resumed = (HFDataLoader(dataset, 3, shuffle=False) for _ in range(2))
     loader.exclude_index(ids[0])
     resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))

@@ -38,7 +38,7 @@ def server(tmp_path_factory):
         for name, value in ENVIRONMENT.items():
             patch.setenv(name, value)
         patch.setattr(socket.socket, "connect", stay_local)
-        gcsfs, s3fs = pytest.importorskip("gcsfs"), pytest.importorskip("s3fs")
+        gcsfs, s3fs = map(pytest.importorskip, ("gcsfs", "s3fs"))
         assert fsspec.get_filesystem_class("gs") is gcsfs.core.GCSFileSystem
         # The clients' own retries are off where they can be, so that faults reach ours.
         patch.setattr(s3fs.S3FileSystem, "retries", 1)
@@ -88,8 +88,8 @@ def test_folders_globs_and_splits_mean_what_they_do_on_disk_and_a_run_may_move(b
 @pytest.mark.parametrize(
     ("scheme", "kind"),
     [
-        *(("s3", kind) for kind in (403, 404, 503, "reset", "short", "html", "ignore_range")),
-        *(("gs", kind) for kind in (403, 404, "short", "ignore_range")),
+        *(("s3", kind) for kind in (403, 404, 503, "reset", "short", "page", "ignore_range")),
+        *(("gs", kind) for kind in (403, 404, "short", "page", "ignore_range")),
         *(("http", kind) for kind in (403, 503, "reset", "truncate", "html", "changed")),
     ],
 )
@@ -161,5 +161,15 @@ def test_any_other_file_system_serves(tmp_path):
     fsspec.filesystem("memory").pipe(f"{tmp_path}/deep/a.txt", b"two\n")
     assert texts_of(HFStream(f"file://{path}")) == ["one"]
     assert texts_of(HFStream(f"memory://{tmp_path}/**/*.txt")) == ["two"]
+    assert texts_of(HFStream([f"memory://{tmp_path}/deep/a.txt"] * 20)) == ["two"]
     with pytest.raises(DataError, match="different stores"):
         HFStream([f"memory://{tmp_path}/deep/a.txt", path])
+
+
+def test_a_missing_client_names_its_extra(monkeypatch):
+    def missing(protocol):
+        raise ImportError("Install s3fs to access S3")
+
+    monkeypatch.setattr(fsspec, "get_filesystem_class", missing)
+    with pytest.raises(DataError, match=r"muon-optax\[s3\]"):
+        HFStream("s3://bucket/a.txt")

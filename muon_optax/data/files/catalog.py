@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from muon_optax._common.errors import DataError
+from muon_optax._common.errors import DataError, OutageError
 from muon_optax.data.files.paths import Choice, place_of
 from muon_optax.data.files.retry import RetryPolicy, side_by_side
 from muon_optax.data.files.store import DataFile, Store, some_names
@@ -39,6 +39,7 @@ class Catalog:
     rules: int = RULES
     guessed_encoding: bool = False
     _said: set[str] = dataclasses.field(default_factory=set)
+    _folders: dict[str, dict[str, DataFile]] = dataclasses.field(default_factory=dict)
 
     def describe(self) -> dict[str, Any]:
         """What a state records of the data."""
@@ -72,8 +73,9 @@ class Catalog:
     ) -> OpenFile:
         def sibling(suffix: str) -> OpenFile | None:
             name = posixpath.splitext(file.name)[0] + suffix
-            beside = self.store.list(posixpath.dirname(name), deep=False)
-            found = next((other for other in beside if other.name == name), None)
+            if (folder := posixpath.dirname(name)) not in self._folders:
+                self._folders[folder] = {f.name: f for f in self.store.list(folder, deep=False)}
+            found = self._folders[folder].get(name)
             return found and self._opened(found, stop, resources)
 
         name = self.store.locate(file.name)
@@ -96,7 +98,11 @@ class Resolver:
         # By commit, where None is whatever the source names now, and by the rules of the choice.
         self._catalogs: dict[tuple[str | None, int], Catalog] = {}
         if self._place.is_local:
-            self.catalog()
+            try:
+                self.catalog()
+            except DataError:
+                if not self._former(None):  # Or else a state may come that goes on with those.
+                    raise
 
     def catalog(self) -> Catalog:
         return self._listed(None, RULES)
@@ -109,17 +115,35 @@ class Resolver:
         saved = identity if isinstance(identity, dict) else {}
         commit = saved.get("commit") if saved.get("dataset") == self._place.repo else None
         commit = commit if isinstance(commit, str) else None
-        catalog = self._listed(commit, RULES)
-        if saved.get("names") != catalog.identity["names"]:
-            with contextlib.suppress(_NoDataError):
-                if saved.get("names") == (old := self._listed(commit, 1)).identity["names"]:
-                    catalog = _kept(old, catalog)
+        catalog = self._with_names(commit, saved.get("names"))
         if "rules" in saved:
             return catalog
         # Version 1 guessed at UTF-16 with no BOM. Such a run goes on once the user has named it.
         named = codecs.lookup(catalog.format.encoding or "utf-8").name
         guessed = named in ("utf-16-le", "utf-16-be") and "encoding" not in saved.get("format", ())
         return dataclasses.replace(catalog, rules=1, guessed_encoding=guessed)
+
+    def _with_names(self, commit: str | None, names: Any) -> Catalog:
+        """A saved cursor counts files, so another choice of them would move it to another row."""
+        new = None
+        with _unless_refused():
+            new = self._listed(commit, RULES)
+        if new and new.identity["names"] == names:
+            return new
+        if not (old := self._former(commit)) or old.identity["names"] != names:
+            return new or self._listed(commit, RULES)  # Which says why it was refused.
+        different = sorted(set(old.files) ^ set(new.files if new else ()))
+        old.warn_once(
+            f"{old.name}: this run goes on with the files that it began with. A new run would "
+            + (f"choose otherwise about {some_names(different)}." if different else "reorder them.")
+        )
+        return old
+
+    def _former(self, commit: str | None) -> Catalog | None:
+        """The files that version 1 chose, if it chose any."""
+        with _unless_refused():
+            return self._listed(commit, 1)
+        return None
 
     def _listed(self, commit: str | None, rules: int) -> Catalog:
         if (commit, rules) not in self._catalogs:
@@ -138,8 +162,15 @@ class Resolver:
         return self._catalogs[commit, rules]
 
 
-class _NoDataError(DataError):
-    """The choice holds no files, or some of no known format."""
+@contextlib.contextmanager
+def _unless_refused() -> Iterator[None]:
+    """Passes over a lasting error. An outage tells nothing about the data."""
+    try:
+        yield
+    except OutageError:
+        raise
+    except DataError:
+        pass
 
 
 def _catalog(source: Source, choice: Choice) -> Catalog:
@@ -152,7 +183,7 @@ def _catalog(source: Source, choice: Choice) -> Catalog:
             else f"{source.name} has no data files"
         )
         known = ", ".join(f".{reader.suffixes[0]}" for reader in READERS.values())
-        raise _NoDataError(
+        raise DataError(
             f"{problem}. Names must end in one of {known}, with or without a suffix such as .gz; "
             'for others set format.kind, such as "text".'
         )
@@ -164,16 +195,6 @@ def _catalog(source: Source, choice: Choice) -> Catalog:
     if not where:  # On the Hub, the commit says it all.
         identity["content"] = _sample_content(store, files)
     return Catalog(source.name, store, tuple(files), format, source.max_bad_rows, identity)
-
-
-def _kept(old: Catalog, new: Catalog) -> Catalog:
-    """A saved cursor counts files, so another choice of them would move it to another row."""
-    different = sorted(set(old.files) ^ set(new.files))
-    old.warn_once(
-        f"{old.name}: this run goes on with the files that it began with. A new run would choose "
-        + (f"otherwise about {some_names(different)}." if different else "another order.")
-    )
-    return old
 
 
 def _sample_content(store: Store, files: list[DataFile], most: int = 64, edge: int = 2**16) -> str:

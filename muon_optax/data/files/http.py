@@ -15,12 +15,12 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import IO, BinaryIO, TypeVar, cast
+from typing import IO, Any, BinaryIO, TypeVar, cast
 
-import httpx2
 from huggingface_hub.utils import parse_ratelimit_headers
 
 from muon_optax._common.errors import DataError
+from muon_optax._common.http import httpx
 from muon_optax.data.files.retry import (
     Progress,
     RetryPolicy,
@@ -39,6 +39,7 @@ class _Known:
     """What the answers so far have shown of a file. All of a process's readers share it."""
 
     signed: str | None = None  # Where its address redirects to, for as long as that lasts.
+    direct: bool = False  # Whether its address is known not to redirect.
     etags: dict[str, str] = dataclasses.field(default_factory=dict)  # By host: each has its own.
     resolving: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
@@ -50,11 +51,15 @@ class HttpClient:
         self.retry = retry
         self._files: dict[str, _Known] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as in a worker process, gets signed addresses and locks of its own."""
+        return vars(self) | {"_files": {}}
+
     def get(
         self,
         url: str,
         what: str,
-        read: Callable[[httpx2.Response, Progress], T],
+        read: Callable[[httpx.Response, Progress], T],
         exists: bool = False,
         headers: dict[str, str] | None = None,
     ) -> T:
@@ -74,19 +79,23 @@ class HttpClient:
     ) -> BinaryIO:
         """The file of ``size`` bytes that is known to be at ``url``."""
         known = self._files.setdefault(url, _Known())
-        download = _Download(functools.partial(self._part, url, known, what), size, what)
+        download = _Download(functools.partial(self._part, url, known, size, what), size, what)
         fetch = functools.partial(download.fetch, policy=self.retry, stop=stop)
         file = RemoteFile(fetch, size, read_ahead)
         file.resources.callback(download.close)
         return cast(BinaryIO, file)
 
-    def session(self) -> httpx2.Client:
+    def session(self) -> httpx.Client:
         return _plain_session()
 
     def credentials(self, url: str) -> dict[str, str]:
         return {}
 
-    def refusal(self, response: httpx2.Response, what: str, exists: bool) -> Exception:
+    def signs(self, url: str) -> bool:
+        """Whether ``url`` may redirect to an address that is signed for just the range asked."""
+        return False
+
+    def refusal(self, response: httpx.Response, what: str, exists: bool) -> Exception:
         """Sorts a refusal by its status, never by its wording."""
         code, cause = response.status_code, describe(response)
         if code in (408, 425, 429) or response.is_server_error:
@@ -95,28 +104,33 @@ class HttpClient:
             return TransientError(cause)
         return DataError(f"The server refused {what}: {cause}.")
 
-    def _send(self, url: str, headers: dict[str, str] | None) -> httpx2.Response:
+    def _send(
+        self, url: str, headers: dict[str, str] | None, method: str = "GET"
+    ) -> httpx.Response:
         session = self.session()
         request = session.build_request(
-            "GET",
+            method,
             url,
             headers=self.credentials(url) | (headers or {}),
             timeout=timeout_of(self.retry),
         )
-        return session.send(request, stream=True, follow_redirects=True)
+        return session.send(request, stream=True, follow_redirects=method == "GET")
 
     @contextlib.contextmanager
     def _part(
-        self, url: str, known: _Known, what: str, start: int, end: int
-    ) -> Iterator[httpx2.Response]:
+        self, url: str, known: _Known, size: int, what: str, start: int, end: int
+    ) -> Iterator[httpx.Response]:
         """A successful answer to a request for a range, of the same file as all before it."""
         headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        with _network_errors(), contextlib.closing(self._ask(url, known, headers)) as response:
+        with (
+            _network_errors(),
+            contextlib.closing(self._ask(url, known, headers, end - start == size)) as response,
+        ):
             if not response.is_success:
                 raise self.refusal(response, what, exists=True)
             host, etag = response.url.host, response.headers.get("ETag", "").removeprefix("W/")
             try:
-                if is_web_page(response, what):
+                if response.status_code != 206 and is_web_page(response, what):
                     raise _Impostor("the answer is a web page, as from a proxy, and not the file")
                 if known.etags.get(host, etag) != etag:
                     raise _Impostor(
@@ -131,7 +145,7 @@ class HttpClient:
                 if etag:
                     known.etags.setdefault(host, etag)
 
-    def _ask(self, url: str, known: _Known, headers: dict[str, str]) -> httpx2.Response:
+    def _ask(self, url: str, known: _Known, headers: dict[str, str], whole: bool) -> httpx.Response:
         """Goes straight to the signed address while it lasts: the Hub counts the other requests."""
         with contextlib.ExitStack() as turn:
             if known.signed is None and known.resolving.acquire(timeout=timeout_of(self.retry)):
@@ -142,10 +156,26 @@ class HttpClient:
                 if not _is_refused(response):
                     return response
                 response.close()  # It has expired, which is no failure.
-            response = self._send(url, headers)
-            usable = response.history and not _is_refused(response)
-            known.signed = str(response.url) if usable else None
+            known.signed = None
+            hops = [] if whole or known.direct else self._redirects(url, known)
+            response = self._send(_location(hops[-1]) if hops else url, headers)
+            response.history = [*hops, *response.history]
+            if response.history and not _is_refused(response):
+                known.signed = str(response.url)
             return response
+
+    def _redirects(self, url: str, known: _Known) -> list[httpx.Response]:
+        """Follows those that sign, with no range, so that the last address serves every range."""
+        hops: list[httpx.Response] = []
+        while self.signs(url) and len(hops) < 5:  # A renamed repository adds one.
+            with contextlib.closing(self._send(url, None, "HEAD")) as response:
+                response.read()  # It is empty, and the connection can then be used again.
+            if not response.has_redirect_location:  # A refusal comes again, with its words.
+                known.direct = response.is_success and not hops and not is_web_page(response, url)
+                break
+            hops.append(response)
+            url = _location(response)
+        return hops
 
 
 class _Impostor(TransientError):
@@ -157,7 +187,7 @@ class _Download:
 
     def __init__(
         self,
-        part: Callable[[int, int], contextlib.AbstractContextManager[httpx2.Response]],
+        part: Callable[[int, int], contextlib.AbstractContextManager[httpx.Response]],
         size: int,
         what: str,
     ) -> None:
@@ -201,7 +231,7 @@ class _Download:
         if self._copy:
             self._copy.close()
 
-    def _check_range(self, response: httpx2.Response, start: int) -> None:
+    def _check_range(self, response: httpx.Response, start: int) -> None:
         sent = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", response.headers.get("Content-Range", ""))
         if not sent or int(sent[1]) != start or _is_encoded(response):
             raise _Impostor("the server sent another part of the file")
@@ -212,7 +242,7 @@ class _Download:
         if size != self._size:
             raise _Impostor(f"the answer is of a file of {size:,} bytes, not of {self._size:,}")
 
-    def _whole(self, response: httpx2.Response, progress: Progress) -> IO[bytes]:
+    def _whole(self, response: httpx.Response, progress: Progress) -> IO[bytes]:
         stated = response.headers.get("Content-Length", "")
         if stated.isdecimal() and not _is_encoded(response):
             self._check_size(int(stated))
@@ -228,16 +258,16 @@ class _Download:
         return copy
 
 
-def is_web_page(response: httpx2.Response, name: str) -> bool:
+def is_web_page(response: httpx.Response, name: str) -> bool:
     """Whether the answer is HTML, though the file's name does not say that it should be."""
     return "text/html" in response.headers.get("Content-Type", "") and ".htm" not in name.lower()
 
 
-def describe(response: httpx2.Response) -> str:
+def describe(response: httpx.Response) -> str:
     """A refusal's status, and the server's own words if it has any."""
     said = response.headers.get("X-Error-Message", "")
     if not said and "html" not in response.headers.get("Content-Type", ""):
-        with contextlib.suppress(httpx2.HTTPError, httpx2.StreamError):
+        with contextlib.suppress(httpx.HTTPError, httpx.StreamError):
             said = next(response.iter_bytes(4096), b"").decode(errors="replace")
         with contextlib.suppress(ValueError, AttributeError):
             said = str(json.loads(said).get("error", ""))
@@ -246,27 +276,31 @@ def describe(response: httpx2.Response) -> str:
 
 
 @functools.cache
-def _plain_session() -> httpx2.Client:
-    return httpx2.Client()
+def _plain_session() -> httpx.Client:
+    return httpx.Client()
 
 
 @contextlib.contextmanager
 def _network_errors() -> Iterator[None]:
     try:
         yield
-    except (httpx2.RequestError, OSError) as error:
+    except (httpx.RequestError, OSError) as error:
         raise TransientError(f"{type(error).__name__} ({error})") from error
 
 
-def _is_refused(response: httpx2.Response) -> bool:
+def _location(redirect: httpx.Response) -> str:
+    return str(redirect.url.join(redirect.headers["Location"]))
+
+
+def _is_refused(response: httpx.Response) -> bool:
     return response.is_client_error and response.status_code not in (408, 429)
 
 
-def _is_encoded(response: httpx2.Response) -> bool:
+def _is_encoded(response: httpx.Response) -> bool:
     return response.headers.get("Content-Encoding", "identity") != "identity"
 
 
-def _retry_after(response: httpx2.Response) -> float:
+def _retry_after(response: httpx.Response) -> float:
     """The seconds to wait that ``Retry-After`` or the Hub's ``RateLimit`` header asks for."""
     asked = response.headers.get("Retry-After", "").strip()
     if asked.isdecimal():

@@ -17,11 +17,11 @@ from typing import Any, BinaryIO, TypeVar
 from urllib.parse import quote
 
 import filelock
-import httpx2
 from huggingface_hub import constants, get_session
 from huggingface_hub.utils import build_hf_headers
 
 from muon_optax._common.errors import DataError
+from muon_optax._common.http import httpx
 from muon_optax.data.files.http import HttpClient, describe
 from muon_optax.data.files.retry import Progress, RetryPolicy, TransientError, timeout_of
 from muon_optax.data.files.store import DataFile
@@ -53,6 +53,12 @@ class HubRepo(HttpClient):
         self._next_page: str | None = self._tree_url("", deep=True)
         self._listing = threading.RLock()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_listing": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _listing=threading.RLock())
+
     def list(self, folder: str, deep: bool) -> Iterator[DataFile]:
         with self._listing:
             entries = self._entries(folder, deep)
@@ -65,7 +71,7 @@ class HubRepo(HttpClient):
     def locate(self, name: str) -> str:
         return f"{self.repo}/{name}"
 
-    def session(self) -> httpx2.Client:
+    def session(self) -> httpx.Client:
         if constants.is_offline_mode():
             raise DataError(f"Cannot read {self.repo}: HF_HUB_OFFLINE is set.")
         return get_session()
@@ -74,7 +80,10 @@ class HubRepo(HttpClient):
         ours = url.startswith(f"{constants.ENDPOINT}/")  # The CDN must not see the token.
         return build_hf_headers(library_name="muon-optax", token=None if ours else False)
 
-    def refusal(self, response: httpx2.Response, what: str, exists: bool) -> Exception:
+    def signs(self, url: str) -> bool:
+        return url.startswith(f"{constants.ENDPOINT}/") and "/resolve/" in url
+
+    def refusal(self, response: httpx.Response, what: str, exists: bool) -> Exception:
         code, status = response.headers.get("X-Error-Code"), response.status_code
         if code == "GatedRepo":
             return DataError(
@@ -155,6 +164,8 @@ class HubRepo(HttpClient):
                 entries, more = json.loads(path.read_bytes())
                 return entries, more
             page = self._json(url, f"the file list of {self.repo}", _as_entries, exists)
+            if not page[0]:  # If that was a passing fault, it must not be kept for good.
+                return page
             with contextlib.suppress(OSError):
                 draft = path.with_suffix(f".{os.urandom(8).hex()}")
                 draft.write_text(json.dumps(page))
@@ -164,7 +175,7 @@ class HubRepo(HttpClient):
     def _json(
         self, url: str, what: str, parse: Callable[[Any], T], exists: bool
     ) -> tuple[T, str | None]:
-        def read(response: httpx2.Response, progress: Progress) -> tuple[T, str | None]:
+        def read(response: httpx.Response, progress: Progress) -> tuple[T, str | None]:
             body = bytearray()
             for chunk in response.iter_bytes():
                 progress.received(len(chunk), kept=False)

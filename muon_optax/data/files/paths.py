@@ -2,9 +2,11 @@
 
 import abc
 import dataclasses
+import logging
 import os
 import posixpath
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -12,13 +14,29 @@ from urllib.parse import unquote
 from muon_optax._common.errors import DataError
 from muon_optax.data.files.local import LocalFolder
 from muon_optax.data.files.retry import RetryPolicy, side_by_side
-from muon_optax.data.files.store import DataFile, Store, excluded, find_all, is_glob, split_glob
+from muon_optax.data.files.store import (
+    DataFile,
+    Store,
+    excluded,
+    find_all,
+    is_glob,
+    is_paperwork,
+    metadata_among,
+    some_names,
+    split_glob,
+)
 from muon_optax.data.formats.reader import FileFormat, is_companion, kind_of
 from muon_optax.data.recipe import Source
 
 _HUB_PREFIX = "hf://datasets/"
 _HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
 _HUB_URL = re.compile(rf"{_HUB_PREFIX}({_HUB_ID})(?:@([^/]+))?(?:/(.*))?")
+# A file's address, as a browser shows it or downloads from it.
+_HUB_PAGE = re.compile(
+    rf"https://(?:huggingface|hf)\.co/datasets/({_HUB_ID})/(?:blob|resolve)/([^/]+)/([^?#]+).*"
+)
+
+_log = logging.getLogger(__name__)
 
 
 class Choice(NamedTuple):
@@ -43,9 +61,9 @@ class Place(abc.ABC):
 
 def place_of(source: Source, retry: RetryPolicy) -> Place:
     """Tells local paths, Hub ids and URLs apart. No request is made."""
-    paths = tuple(path.removeprefix("file://") for path in source.paths)
+    paths = tuple(map(_plain_path, source.paths))
     if all(map(_HUB_URL.fullmatch, paths)):
-        return _Hub.from_urls(source, retry)
+        return _Hub.from_urls(dataclasses.replace(source, path=paths), retry)
     # A slip in a local path should not end in minutes of retries on a machine with no network.
     is_id = re.fullmatch(_HUB_ID, source.name) and not kind_of(source.name)
     if is_id and not os.path.isdir(source.name.split("/")[0]):
@@ -55,6 +73,12 @@ def place_of(source: Source, retry: RetryPolicy) -> Place:
     if not any("://" in path for path in paths):
         return _Disk(dataclasses.replace(source, path=paths))
     return _Urls(source, retry)
+
+
+def _plain_path(path: str) -> str:
+    if page := _HUB_PAGE.fullmatch(path):
+        return f"{_HUB_PREFIX}{page[1]}@{page[2]}/{unquote(page[3])}"
+    return path.removeprefix("file://")
 
 
 class _Hub(Place):
@@ -115,9 +139,10 @@ class _Paths(Place):
                 found, format = _select(self._store(folder), one, first_rules)
             else:
                 _check_names_its_files(one)
-                found = (
-                    find_all(self._store(folder), [named]) if isinstance(named, str) else [named]
-                )
+                if isinstance(named, str):
+                    found = _matches(self._store(folder), [named], one, first_rules)
+                else:
+                    found = [named]
             below = folder[len(root) :].strip("/")
             files += [DataFile(posixpath.normpath(posixpath.join(below, n)), s) for n, s in found]
             formats.add(format)
@@ -195,7 +220,37 @@ def _select(store: Store, source: Source, first_rules: bool) -> tuple[list[DataF
     if source.config or source.split != "train":
         raise DataError(f"{source.name}: data_files replaces config and split. Give only one kind.")
     patterns = [source.data_files] if isinstance(source.data_files, str) else source.data_files
-    return find_all(store, patterns), source.format
+    return _matches(store, patterns, source, first_rules), source.format
+
+
+def _matches(
+    store: Store, patterns: Sequence[str], source: Source, first_rules: bool
+) -> list[DataFile]:
+    """The files of the user's patterns. As in `datasets`, wildcards pass over a dataset's metadata.
+
+    Whoever says how to read Markdown means each `README.md` too.
+    """
+    files = find_all(store, patterns)
+    if first_rules:
+        return files
+    named = set(map(posixpath.basename, patterns))
+    caught = [
+        file for file in _wanted(files, source, True) if posixpath.basename(file.name) not in named
+    ]
+    passed = {
+        f for f in metadata_among(caught) if not (source.format.kind and f.name.endswith(".md"))
+    }
+    if notable := sorted(file for file in passed if not file.name.endswith(".md")):
+        _log.warning(
+            "%s: left out %s, as no data. To read one, name it.", source.name, some_names(notable)
+        )
+    if paperwork := [file for file in caught if is_paperwork(file) and kind_of(file.name)]:
+        _log.warning(
+            "%s: the pattern takes %s for data. If that is wrong, use exclude.",
+            source.name,
+            some_names(paperwork),
+        )
+    return [file for file in files if file not in passed]
 
 
 def _wanted(files: list[DataFile], source: Source, first_rules: bool) -> list[DataFile]:

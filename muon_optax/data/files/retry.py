@@ -87,10 +87,6 @@ class Progress:
             self.last_alive, self._since = time.monotonic(), 0
 
 
-class _TooSlow(TransientError):
-    """An attempt that is still running has been given up."""
-
-
 def timeout_of(policy: RetryPolicy) -> float:
     from huggingface_hub import constants  # Local data does without it.
 
@@ -110,12 +106,13 @@ def with_retries(
     """
     failures, delay = 0, 0.0
     while True:
-        progress = Progress()
+        progress, began = Progress(), time.monotonic()
         try:
             return _watched(attempt, progress, patience * timeout_of(policy), stop)
         except TransientError as error:
             # A drip makes progress too, but must not go on for ever.
-            if progress.kept >= (_LEAST_BYTES if isinstance(error, _TooSlow) else 1):
+            slow = time.monotonic() - began >= timeout_of(policy)
+            if progress.kept >= (_LEAST_BYTES if slow else 1):
                 failures = 0
             delay = min(2 * delay if failures else policy.initial_delay, policy.max_delay)
             if (failures := failures + 1) > policy.max_retries:
@@ -153,7 +150,7 @@ def _watched(
             if stop.is_set():
                 raise Stopped
             if time.monotonic() - progress.last_alive > seconds:
-                raise _TooSlow(f"the answer stalled or only dripped for {seconds:g} s")
+                raise TransientError(f"the answer stalled or only dripped for {seconds:g} s")
     finally:
         progress.abandoned = True
     return result.result()

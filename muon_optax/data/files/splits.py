@@ -13,17 +13,22 @@ from datasets.load import infer_module_for_data_files_list
 
 from muon_optax._common.errors import DataError
 from muon_optax.data.files import cards
-from muon_optax.data.files.store import DataFile, Store, excluded, find_all, matching, some_names
+from muon_optax.data.files.store import (
+    METADATA,
+    DataFile,
+    Store,
+    excluded,
+    find_all,
+    is_paperwork,
+    matching,
+    metadata_among,
+    some_names,
+)
 from muon_optax.data.formats.reader import READERS, FileFormat, is_companion, kind_of
 from muon_optax.data.recipe import Source
 
 _log = logging.getLogger(__name__)
 
-_METADATA = (*conventions.FILES_TO_IGNORE, "state.json")
-# `datasets` reads these as text, which nobody means.
-_PAPERWORK = re.compile(
-    r"((?i:licen[cs]es?|copying|readme)|NOTICE|(LICEN[CS]E|README)[-_.][\w.-]+)(?i:\.te?xt)?"
-)
 # A name that leaves no doubt that it is a split's, unlike `blood test.txt`.
 _KEYWORDS = "|".join(word for words in conventions.SPLIT_KEYWORDS.values() for word in words)
 _CLEARLY_A_SPLIT = re.compile(rf"(^|/)({_KEYWORDS})[./]|(^|[-/_.])({_KEYWORDS})[-_.]?\d|-of-\d")
@@ -37,15 +42,15 @@ def split_files(store: Store, source: Source) -> tuple[list[DataFile], FileForma
     """The files of the source's config and split, and the format that the config asks for."""
     config, format = cards.read_config(store, source)
     if "data_files" in config:
-        listed = _named_by_card(store, config, source)
+        listed = _without_metadata(_named_by_card(store, config, source))
         chosen = _data_only(listed, source)
     elif not config and (saved := cards.saved_splits(store, source)):
         return cards.saved_files(store, _choose_split(saved, source)), format
     else:
-        listed = _all_below(store, config)
+        listed = _without_metadata(_all_below(store, config))
         data = _data_only(listed, source)
-        if not all(_is_paperwork(f) or _is_metadata(f) for f in listed):  # A corpus of licences.
-            data = [file for file in data if not _is_paperwork(file)]
+        if not all(map(is_paperwork, listed)):  # Or else it is a corpus of licences.
+            data = [file for file in data if not is_paperwork(file)]
         splits = _by_convention(data if source.format.kind else _text_or_tokens(data), config)
         chosen = _choose_split(splits, source) if splits else []
         chosen = [file for file in chosen if not excluded(file.name, source.exclude)]
@@ -63,7 +68,7 @@ def split_files_of_version_1(store: Store, source: Source) -> tuple[list[DataFil
     data = [
         file
         for file in (_named_by_card(store, config, source) if named else _all_below(store, config))
-        if posixpath.basename(file.name) not in _METADATA
+        if posixpath.basename(file.name) not in (*METADATA, "state.json")
         and (source.format.kind or _VERSION_1_NAMES.fullmatch(file.name))
     ]
     return data if named else _by_convention(data, config).get(source.split, []), format
@@ -139,7 +144,9 @@ def _loader_of(names: Sequence[str]) -> str | None:
 
 
 def _usual_name(file: DataFile) -> str:
-    return f"data.{READERS[kind_of(file.name) or ''].suffixes[0]}"
+    """The file's name for all that `datasets` cares, which gives `metadata.csv` the last place."""
+    stem = "metadata" if posixpath.basename(file.name).startswith("metadata.") else "data"
+    return f"{stem}.{READERS[kind_of(file.name) or ''].suffixes[0]}"
 
 
 def _by_loader(files: list[DataFile]) -> dict[str | None, list[DataFile]]:
@@ -161,7 +168,7 @@ def _commonest_format(files: list[DataFile]) -> list[DataFile]:
 
 
 def _report_unread(files: set[DataFile], source: Source) -> None:
-    unread = [f for f in sorted(files) if not (_is_metadata(f) or excluded(f.name, source.exclude))]
+    unread = [f for f in sorted(files) if not excluded(f.name, source.exclude)]
     if unread:
         _log.warning(
             "%s: left out %s, as not in the split %r, not of its format, or not data. To choose "
@@ -171,12 +178,9 @@ def _report_unread(files: set[DataFile], source: Source) -> None:
 
 
 def _data_only(files: list[DataFile], source: Source) -> list[DataFile]:
-    return [f for f in files if not _is_metadata(f) and (source.format.kind or kind_of(f.name))]
+    return [file for file in files if source.format.kind or kind_of(file.name)]
 
 
-def _is_paperwork(file: DataFile) -> bool:
-    return bool(_PAPERWORK.fullmatch(posixpath.basename(file.name)))
-
-
-def _is_metadata(file: DataFile) -> bool:
-    return posixpath.basename(file.name) in _METADATA or is_companion(file.name)
+def _without_metadata(files: list[DataFile]) -> list[DataFile]:
+    metadata = metadata_among(files)
+    return [file for file in files if file not in metadata and not is_companion(file.name)]

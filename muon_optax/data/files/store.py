@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import posixpath
 import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +13,16 @@ from fsspec.utils import glob_translate
 
 from muon_optax._common.errors import DataError
 from muon_optax.data.formats import compression
+
+# What `datasets` passes over. Its own list is not imported, because that takes seconds.
+METADATA = (
+    *("README.md", "config.json", "dataset_info.json", "dataset_infos.json"),
+    *("dummy_data.zip", "dataset_dict.json"),
+)
+# `datasets` reads these as text, which nobody means.
+_PAPERWORK = re.compile(
+    r"((?i:licen[cs]es?|copying|readme)|NOTICE|(LICEN[CS]E|README)[-_.][\w.-]+)(?i:\.te?xt)?"
+)
 
 
 class DataFile(NamedTuple):
@@ -96,6 +107,16 @@ def some_names(files: Sequence[DataFile], most: int = 20) -> str:
     return ", ".join(names)
 
 
+def metadata_among(files: Sequence[DataFile]) -> set[DataFile]:
+    """The files that describe a dataset. Only beside its info is a `state.json` one of them."""
+    described = {f.name.removesuffix("dataset_info.json") + "state.json" for f in files}
+    return {f for f in files if posixpath.basename(f.name) in METADATA or f.name in described}
+
+
+def is_paperwork(file: DataFile) -> bool:
+    return bool(_PAPERWORK.fullmatch(posixpath.basename(file.name)))
+
+
 def is_glob(pattern: str) -> bool:
     return any(mark in pattern for mark in "*?[")
 
@@ -122,10 +143,14 @@ def matching(files: Iterable[DataFile], pattern: str) -> list[DataFile]:
 def find_all(store: Store, patterns: Sequence[str]) -> list[DataFile]:
     """The files of each pattern in turn, listing only the part of the store that can match."""
     files = []
-    listed = functools.cache(lambda folder, deep: list(store.list(folder, deep)))
+    listed = functools.cache(lambda folder, deep: {f.name: f for f in store.list(folder, deep)})
     for pattern in (pattern.removeprefix("./") for pattern in patterns):
         folder, rest = split_glob(pattern)
-        found = matching(listed(folder, "/" in rest or "**" in rest), pattern)
+        there = listed(folder, "/" in rest or "**" in rest)
+        if is_glob(pattern):
+            found = matching(there.values(), pattern)
+        else:  # A list of names may be as long as the listing.
+            found = [there[pattern]] if pattern in there else []
         if not found:
             raise DataError(f"No file matches {store.locate(pattern)}.")
         files += sorted(found)

@@ -8,9 +8,9 @@ from typing import Any, BinaryIO, Protocol, TypeVar, cast
 from urllib.parse import urlsplit
 
 import fsspec
-import httpx2
 
 from muon_optax._common.errors import DataError
+from muon_optax._common.http import httpx
 from muon_optax.data.files.http import HttpClient, is_web_page
 from muon_optax.data.files.retry import (
     Progress,
@@ -28,6 +28,7 @@ T = TypeVar("T")
 _VERSION_KEYS = ("generation", "ETag", "etag", "mtime", "last_modified", "modify", "created")
 # fsspec shows no progress, so a call is given this many timeouts, and reads as many more a MiB.
 _PATIENCE, _LISTING_PATIENCE = 4, 60
+_EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3", "s3a": "s3"}
 
 
 class Site(Store, Protocol):
@@ -69,11 +70,13 @@ def site_of(urls: tuple[str, ...], retry: RetryPolicy) -> Site:
         return _Website(retry)
     if len(schemes) > 1:
         raise DataError(f"{urls[0]} and the paths with it are on different stores. Mix them.")
-    try:
-        for protocol in schemes.pop().split("::"):
+    for protocol in schemes.pop().split("::"):
+        try:
             fsspec.get_filesystem_class(protocol)
-    except (ValueError, ImportError) as error:
-        raise DataError(f"Cannot read {urls[0]}: {error}") from error
+        except (ValueError, ImportError) as error:
+            extra = _EXTRAS.get(protocol)
+            advice = f". Run: pip install 'muon-optax[{extra}]'" if extra else ""
+            raise DataError(f"Cannot read {urls[0]}: {error}{advice}") from error
     return _FileSystem(urls[0], retry)
 
 
@@ -84,12 +87,13 @@ class _FileSystem:
         self._url, self._retry = url, retry
         self._fs: Any = None
         self._folders: dict[str, list[dict[str, Any]]] = {}
-        self._versions: dict[str, tuple[str, Any]] = {}
+        self._versions: dict[str, Any] = {}
 
     def path_of(self, url: str) -> str:
         # With its cache of listings, a client would not see that a file has changed.
         fs, path = self._call(lambda: fsspec.core.url_to_fs(url, use_listings_cache=False), url)
-        if self._fs is not None and fs != self._fs:
+        # Clients that were made in different threads are not equal, even if they are of one store.
+        if self._fs is not None and fs.storage_options != self._fs.storage_options:
             raise DataError(f"{self._url} and {url} are on different stores. Mix them.")
         self._fs = fs
         return path
@@ -99,7 +103,7 @@ class _FileSystem:
             info = self._call(lambda: self._fs.info(path), self.locate(path))
         except FileNotFoundError:
             raise DataError(f"{self.locate(path)} does not exist.") from None
-        return None if info["type"] == "directory" else self._noted(path, info).size
+        return None if info["type"] == "directory" else int(info["size"])
 
     def list(self, folder: str, deep: bool) -> Iterator[DataFile]:
         """Level by level, because fsspec's `find` passes over a folder that it fails to list."""
@@ -108,7 +112,8 @@ class _FileSystem:
             new = [(path, exists) for path in level if path not in self._folders]
             side_by_side(lambda job, stop: self._list(job[0], job[1], stop), new)
             entries = [entry for path in level for entry in self._folders[path]]
-            yield from (self._noted(e["name"], e) for e in entries if e["type"] != "directory")
+            files = (entry for entry in entries if entry["type"] != "directory")
+            yield from (DataFile(entry["name"], int(entry["size"])) for entry in files)
             level = [e["name"].rstrip("/") for e in entries if deep and e["type"] == "directory"]
             exists = True
 
@@ -134,23 +139,25 @@ class _FileSystem:
         # Consoles mark a folder in a bucket with an empty object of the folder's own name.
         self._folders[folder] = [e for e in entries if e["name"].rstrip("/") != folder]
 
-    def _noted(self, path: str, info: dict[str, Any]) -> DataFile:
-        key = next((key for key in _VERSION_KEYS if info.get(key)), "size")
-        self._versions.setdefault(path, (key, info[key]))
-        return DataFile(path, int(info["size"]))
+    def _check_unchanged(self, file: DataFile) -> None:
+        """A listing's versions are no use here: some clients spell them otherwise than `info`."""
+        info = self._fs.info(file.name)
+        version = next(filter(None, map(info.get, _VERSION_KEYS)), None)
+        if (
+            int(info["size"]) != file.size
+            or self._versions.setdefault(file.name, version) != version
+        ):
+            raise TransientError(
+                "the file changed while it was in use (put the old one back, or start afresh)"
+            )
 
     def _read(self, file: DataFile, start: int, end: int, stop: threading.Event) -> bytes:
-        key, version = self._versions[file.name]
-
         def read() -> bytes:
+            if file.name not in self._versions:
+                self._check_unchanged(file)
             data = self._fs.cat_file(file.name, start=start, end=end)
             # Asked afterwards, so that the bytes are known to be from before any change.
-            info = self._fs.info(file.name)
-            if (int(info["size"]), info.get(key, version)) != (file.size, version):
-                raise DataError(
-                    f"{self.locate(file.name)} changed while it was in use. Put the old file "
-                    "back and resume, or start afresh."
-                )
+            self._check_unchanged(file)
             if len(data) != end - start:
                 raise TransientError(f"{len(data):,} bytes came, where {end - start:,} were due")
             return data
@@ -202,6 +209,7 @@ class _Website(HttpClient):
     def __init__(self, retry: RetryPolicy) -> None:
         super().__init__(retry)
         self._urls: dict[str, str] = {}
+        self._sizes: dict[str, int] = {}
 
     def path_of(self, url: str) -> str:
         parts = urlsplit(url)
@@ -213,7 +221,12 @@ class _Website(HttpClient):
         return path
 
     def size_of(self, path: str) -> int:
-        def read(response: httpx2.Response, _: Progress) -> int:
+        if path not in self._sizes:
+            self._sizes[path] = self._asked_size(path)
+        return self._sizes[path]
+
+    def _asked_size(self, path: str) -> int:
+        def read(response: httpx.Response, _: Progress) -> int:
             if is_web_page(response, path):
                 raise DataError(f"{self.locate(path)} is a web page. Give the URL of a raw file.")
             ranged = response.headers.get("Content-Range", "").rpartition("/")[2]
@@ -240,7 +253,7 @@ class _Website(HttpClient):
     def locate(self, name: str) -> str:
         return f"{urlsplit(self._urls.get(name, 'https:')).scheme}://{name}"
 
-    def refusal(self, response: httpx2.Response, what: str, exists: bool) -> Exception:
+    def refusal(self, response: httpx.Response, what: str, exists: bool) -> Exception:
         if response.status_code == 416 and not exists:
             return _EmptyFile()
         return super().refusal(response, what, exists)

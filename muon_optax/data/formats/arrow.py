@@ -1,5 +1,6 @@
 """Arrow's stream and file formats, and the way from any Arrow batches to rows."""
 
+import io
 import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -36,26 +37,62 @@ class ArrowReader(Reader):
             source.seek(0)
             in_file_format = source.read(6) == b"ARROW1"
             source.seek(0)
-        source, release = _mapped(source)
+        source, release = _mapped(file, source)
         batches = _file_batches(source) if in_file_format else _stream_batches(source)
         yield from batch_rows(self.file, batches, 0, after, 2**63, release)
 
 
-def _mapped(stream: BinaryIO) -> tuple[Any, Callable[[], None]]:
+def _mapped(file: OpenFile, stream: BinaryIO) -> tuple[Any, Callable[[], None]]:
     """The stream as Arrow reads it best, and what to call between slices."""
     try:
         mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
     except (OSError, ValueError):  # It is remote, compressed or empty.
-        return stream, lambda: None
+        spilling = _Spilling(file, stream)
+        return spilling, lambda: _drop_pages(spilling.mapping)
 
     def release() -> None:
         # Touching a page past the end of the file would kill the process.
         if os.fstat(stream.fileno()).st_size < len(mapping):
             raise EOFError("it was cut short while it was in use.")
-        if hasattr(mapping, "madvise"):
-            mapping.madvise(mmap.MADV_DONTNEED)
+        _drop_pages(mapping)
 
     return pa.BufferReader(pa.py_buffer(mapping)), release
+
+
+def _drop_pages(mapping: mmap.mmap | None) -> None:
+    if mapping is not None and hasattr(mapping, "madvise"):
+        mapping.madvise(mmap.MADV_DONTNEED)
+
+
+class _Spilling(io.RawIOBase):
+    """A stream whose large reads, which are whole batches, go to disk and are mapped from there."""
+
+    def __init__(self, file: OpenFile, stream: BinaryIO) -> None:
+        self._file, self._stream = file, stream
+        self.mapping: mmap.mmap | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._stream.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._stream.tell()
+
+    def read(self, size: int = -1) -> Any:
+        if size <= 2 * compression.FETCH_BYTES:
+            return self._stream.read(size)
+        with compression.temporary_copy(self._file, self._blocks(size)) as copy:
+            if not os.fstat(copy.fileno()).st_size:
+                return b""
+            self.mapping = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
+        return self.mapping
+
+    def _blocks(self, size: int) -> Iterator[bytes]:
+        while size and (block := self._stream.read(min(size, compression.FETCH_BYTES))):
+            size -= len(block)
+            yield block
 
 
 def _file_batches(source: Any) -> Iterator[pa.RecordBatch]:

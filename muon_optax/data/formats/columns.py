@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Sized
 
 from muon_optax._common.errors import DataError
-from muon_optax.data.formats.reader import BadRow, Records
+from muon_optax.data.formats.reader import BadRow, Records, Row
 
 # JSON has no schema: a column counts as present if one of a file's first rows has it.
 _SCHEMA_ROWS = 1000
@@ -43,15 +43,15 @@ class Columns:
     def sniff(
         self, records: Records, file: str, bad_rows: int
     ) -> tuple[dict[str, str], Records | None]:
-        """``match`` for a file with no schema, and all of its records again if one was enough.
+        """``match`` for a file with no schema, and all of its records again if one short one did.
 
         No more are held, because a thousand rows of token ids can take gigabytes. It looks
         past at most ``bad_rows`` bad rows: the next one will end the reading anyway.
         """
         present: dict[str, None] = {}
         needed = self.names[:1] if self.any_one else self.names
-        length, again = 0, None
-        for count, record in enumerate(itertools.islice(records, _SCHEMA_ROWS), 1):
+        good, length, again = 0, 0, None
+        for count, record in enumerate(records, 1):
             if isinstance(row := record[1], BadRow):
                 if (bad_rows := bad_rows - (not row.harmless)) < 0:
                     raise row.over_budget()
@@ -60,23 +60,27 @@ class Columns:
             length += sum(len(value) for value in row.values() if isinstance(value, Sized))
             usable = length > _SCHEMA_LENGTH and self.any_one and _found(self.names, present)
             if usable or _found(needed, present) == len(needed):
-                again = itertools.chain([record], records) if count == 1 else None
+                if count == 1 and length <= _SCHEMA_LENGTH:
+                    again = itertools.chain([record], records)
+                break
+            if (good := good + 1) == _SCHEMA_ROWS:
                 break
         return self.match(present, file) if present else {name: name for name in needed}, again
 
 
 def select(records: Records, spelling: dict[str, str]) -> Records:
     """Keeps the wanted columns, under their wanted names. One that a row lacks is null."""
-    for number, row in records:
+
+    def chosen(number: int, row: Row | BadRow) -> tuple[int, Row | BadRow]:
         if isinstance(row, BadRow):
-            yield number, row
-            continue
+            return number, row
         try:
-            chosen = {name: row[key] for name, key in spelling.items()}
+            return number, {name: row[key] for name, key in spelling.items()}
         except KeyError:
             keys = {name: next((k for k in row if _alike(k, name)), "") for name in spelling}
-            chosen = {name: row[key] if key else None for name, key in keys.items()}
-        yield number, chosen
+            return number, {name: row[key] if key else None for name, key in keys.items()}
+
+    return itertools.starmap(chosen, records)
 
 
 def _found(names: Iterable[str], present: Iterable[str]) -> int:

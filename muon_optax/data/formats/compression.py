@@ -77,17 +77,23 @@ def seekable_content(file: OpenFile, resources: contextlib.ExitStack) -> BinaryI
     if decompress is None:
         file.stream.seek(0)
         return file.stream
-    copy = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    return resources.enter_context(temporary_copy(file, decompress(file)))
+
+
+@contextlib.contextmanager
+def temporary_copy(file: OpenFile, blocks: Iterator[bytes]) -> Iterator[BinaryIO]:
+    """Blocks of the file's content, on disk. A small file cannot fill the disk."""
     limit = _COPY_BYTES + _COPY_RATIO * file.size
-    for block in decompress(file):
-        if copy.tell() + len(block) > limit:
-            raise DataError(
-                f"{file.name} unpacks to more than {limit:,} bytes, the limit for a temporary "
-                "copy of a file of its size. Decompress it first."
-            )
-        write_temporary(copy, block, file.name)
-    copy.seek(0)
-    return cast(BinaryIO, copy)
+    with tempfile.TemporaryFile() as copy:
+        for block in blocks:
+            if copy.tell() + len(block) > limit:
+                raise DataError(
+                    f"{file.name} unpacks to more than {limit:,} bytes, the limit for a temporary "
+                    "copy of a file of its size. Decompress it first."
+                )
+            write_temporary(copy, block, file.name)
+        copy.seek(0)
+        yield cast(BinaryIO, copy)
 
 
 def write_temporary(copy: Any, block: bytes, name: str) -> None:

@@ -11,6 +11,8 @@ from muon_optax.data.formats.reader import BadRow, OpenFile, Row
 
 # The most characters (or bytes of a columnar row) in one document: over twenty long novels.
 MAX_DOCUMENT = 2**26
+# A reader that pauses after more characters than this lets go of its copies of them.
+LONG_DOCUMENT = 2**20
 
 # Text never holds NUL. So a NUL, with a surrogate after it, also marks what could not be read,
 # and one quick search of a row finds every kind of flaw.
@@ -62,11 +64,18 @@ def lines(file: OpenFile) -> Iterator[str]:
                 yield TOO_LARGE
         if others:
             if partial:
-                yield "".join(partial)
+                yield _drained(partial)
             partial, length = [others[-1]], len(others.pop())
             yield from others
     if length and partial:
-        yield "".join(partial)
+        yield _drained(partial)
+
+
+def _drained(parts: list[str]) -> str:
+    """Joins the parts and lets go of them. Each of many readers may pause at a long document."""
+    text = "".join(parts)
+    parts.clear()
+    return text
 
 
 def too_large(file: OpenFile, number: int, unit: str = "line") -> BadRow:

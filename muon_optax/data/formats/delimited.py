@@ -5,6 +5,7 @@ import csv
 import re
 from collections.abc import Iterator
 
+from muon_optax._common.errors import DataError
 from muon_optax.data.formats import decoding
 from muon_optax.data.formats.decoding import FLAW, TOO_LARGE
 from muon_optax.data.formats.reader import BadRow, OpenFile, Reader, Records, Row, register
@@ -65,8 +66,11 @@ class _Table:
                 or (len(fields[0]) <= longest and _name(fields[0]) in starts)
                 or "sep=" in fields[0][:6]
             ):
-                yield number, self._examined(fields)
+                row = self._examined(fields)
+                lines[:] = [""] * len(lines)  # From here on they are only counted.
+                yield number, row
             else:
+                lines[0] = ""
                 yield number, dict(zip(names, fields, strict=True))
 
     def _set_header(self, fields: list[str] | BadRow) -> None:
@@ -76,6 +80,8 @@ class _Table:
         self._header_line, self._header = number, self._lines.copy()
         if FLAW in (text := "\n".join(self._header)):
             raise decoding.flawed(file, number, text).error
+        if doubt := self._swallowed_rows(len(fields)):
+            raise doubt
         self._names = [name.strip() for name in fields]
         counts = collections.Counter(filter(None, self._names))
         if twice := [name for name, count in counts.items() if count > 1]:
@@ -89,8 +95,8 @@ class _Table:
             # Spreadsheets add columns with neither name nor content.
             cells = enumerate(zip(names, fields, strict=False))
             row = {name or f"Unnamed: {i}": v for i, (name, v) in cells if name or v}
-        if FLAW in (text := "\n".join(lines)):
-            return decoding.flawed(file, number, text, row)
+        if any(FLAW in line for line in lines):
+            return decoding.flawed(file, number, "\n".join(lines), row)
         if self._is_header(fields):
             cause = "the header comes again, as in files that were joined."
             return BadRow(file.error(number, cause), row, harmless=True)
@@ -101,25 +107,37 @@ class _Table:
                 f"{len(names)}. The header must come first. {_ADVICE}"
             )
             return BadRow(file.error(number, cause))
-        # Many writers of TSV never quote, and there a text that starts with " swallows rows.
-        doubtful = len(lines) > 1 and self._delimiter == "\t" and file.format.quoted is True
-        if doubtful and all(line.count("\t") == len(names) - 1 for line in lines if line.strip()):
-            cause = (
-                f"a quote joins the lines up to {number + len(lines) - 1} into one row, yet each "
-                'is a whole row by itself. Set format.quoted to false if " is an ordinary '
-                'character, or to "always" if it does quote.'
-            )
-            return BadRow(file.error(number, cause), row)
-        return row
+        doubt = self._swallowed_rows(len(names))
+        return BadRow(doubt, row) if doubt else row
+
+    def _swallowed_rows(self, width: int) -> DataError | None:
+        """Many who part fields by tabs or bars never quote, and then a " swallows rows.
+
+        Such a record starts and ends with a line that is a whole row. So may quoted source code,
+        but there the last line is indented, and not all lines are alike.
+        """
+        mark, lines = self._delimiter, self._lines
+        if len(lines) == 1 or mark not in "\t|" or self._file.format.quoted is not True:
+            return None
+        whole = [line.count(mark) == width - 1 for line in lines if line.strip()]
+        if not (whole[0] and whole[-1] and (all(whole) or not lines[-1].startswith(mark))):
+            return None
+        cause = (
+            f"a quote joins the lines up to {self._number + len(lines) - 1} into one row, yet "
+            'they look like whole rows. Set format.quoted to false if " is an ordinary '
+            'character, or to "always" if it does quote.'
+        )
+        return self._file.error(self._number, cause)
 
     def _is_header(self, fields: list[str]) -> bool:
         first, *others = self._lines
         if [first.removeprefix("\ufeff"), *others] == self._header or _HINT.fullmatch(first):
             return True
         found, names = list(map(_name, fields)), list(map(_name, self._names))
-        # One cell that is only like the header may well be data.
-        if len(names) == 1 or sorted(found) != sorted(names):
+        if sorted(found) != sorted(names):
             return False
+        if len(names) == 1:  # One cell that is only like the header may well be data.
+            return first.removeprefix("\ufeff") in (self._names[0], f'"{self._names[0]}"')
         if found != names:  # No budget covers this: every row after it would be wrong.
             cause = "another header has the columns in another order. Cut the file in two here."
             raise self._file.error(self._number, cause)
@@ -132,8 +150,9 @@ class _Table:
         delimiter, lines = self._delimiter, self._lines
         # This limit is process-wide and has no scoped form, so it is only ever raised.
         csv.field_size_limit(max(csv.field_size_limit(), decoding.MAX_DOCUMENT))
-        while True:
-            reader = csv.reader(
+
+        def new_reader() -> Iterator[list[str]]:
+            return csv.reader(
                 self._feed(),
                 delimiter=delimiter,
                 # A header like "id, text" shows that the space is part of the delimiter.
@@ -141,8 +160,13 @@ class _Table:
                 quoting=csv.QUOTE_MINIMAL if self._file.format.quoted else csv.QUOTE_NONE,
                 strict=True,
             )
+
+        while True:
+            reader = new_reader()
             try:
-                for fields in reader:
+                while (fields := next(reader, None)) is not None:
+                    if self._length > decoding.LONG_DOCUMENT:  # Its buffer would never shrink.
+                        reader = new_reader()
                     if len(fields) > 1 or (fields and not fields[0].isspace()):
                         yield fields
                     self._number, self._length = self._number + len(lines), 0

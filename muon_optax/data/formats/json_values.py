@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from muon_optax._common.errors import DataError
@@ -15,6 +15,7 @@ _SPACE = " \t\n\ufeff"
 _NOT_SPACE = re.compile(f"[^{_SPACE}]")
 _OPEN_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+\\?\Z', re.DOTALL)
 _decode = json.JSONDecoder().raw_decode
+_decode_loosely = json.JSONDecoder(strict=False).raw_decode
 
 
 @register
@@ -22,18 +23,20 @@ class JsonLinesReader(Reader):
     kind, suffixes, unit = "jsonl", ("jsonl", "ndjson"), "line"
 
     def rows(self, after: int, last: int | None, columns: list[str] | None) -> Records:
-        file = self.file
-        for number, line in itertools.islice(enumerate(decoding.lines(file), 1), after, None):
-            if line := line.strip(_SPACE):
-                try:
-                    value, end = _decode(line)
-                    if end < len(line):
-                        raise json.JSONDecodeError("Extra data", line, end)
-                except (ValueError, RecursionError) as error:
-                    yield number, _bad_line(file, number, line, error)
-                else:
-                    row = value if type(value) is dict else _as_row(value, file, number, "line")
-                    yield number, row
+        # Unlike a generator, a map that is paused holds neither its last line nor its last row.
+        lines = itertools.islice(decoding.lines(self.file), after, None)
+        return filter(None, map(self._record, itertools.count(after + 1), lines))
+
+    def _record(self, number: int, line: str) -> tuple[int, Row | BadRow] | None:
+        if not (line := line.strip(_SPACE)):
+            return None
+        try:
+            value, end = _decode(line)
+            if end < len(line):
+                raise json.JSONDecodeError("Extra data", line, end)
+        except (ValueError, RecursionError) as error:
+            return number, _bad_line(self.file, number, line, error)
+        return number, value if type(value) is dict else _as_row(value, self.file, number, "line")
 
 
 @register
@@ -96,7 +99,7 @@ class _Scanner:
             if self._file.format.field is not None:
                 yield from self._field(self._file.format.field)
             elif start == "[":
-                yield from (self._value() for _ in self._members("[", "]"))
+                yield from (self._item() for _ in self._members("[", "]"))
             else:
                 yield from self._row_or_bad(start)
 
@@ -117,13 +120,24 @@ class _Scanner:
                 break
         self._at = found
 
+    def _item(self) -> Any:
+        """A list's item. One whose only fault is a byte in a string still has a clear end."""
+        try:
+            return self._value()
+        except _Malformed as malformed:
+            try:
+                self._value(_decode_loosely)
+            except _Malformed:
+                raise malformed from None
+            return BadRow(malformed.error)
+
     def _field(self, field: str) -> Iterator[Any]:
         keys = []
         for _ in self._members("{", "}"):
             keys.append(self._value())
             self._expect(":")
             if keys[-1] == field:
-                yield from (self._value() for _ in self._members("[", "]"))
+                yield from (self._item() for _ in self._members("[", "]"))
             else:
                 self._value()
         if field not in keys:
@@ -140,11 +154,11 @@ class _Scanner:
         while self._expect("," + closing) == ",":
             yield
 
-    def _value(self) -> Any:
+    def _value(self, decode: Callable[[str, int], tuple[Any, int]] = _decode) -> Any:
         self._peek()
         while True:
             try:
-                value, end = _decode(self._text, self._at)
+                value, end = decode(self._text, self._at)
             except (ValueError, RecursionError) as error:
                 # Only an open string, or the last few characters, can be wrong for being cut short.
                 at = getattr(error, "pos", self._at)
@@ -154,7 +168,9 @@ class _Scanner:
             else:
                 # A number near the end may go on in the next block.
                 if end < len(self._text) - 2 or not self._read_more():
-                    self._at = end
+                    start, self._at = self._at, end
+                    if end - start > decoding.LONG_DOCUMENT:
+                        self._let_go([])
                     return value
 
     def _expect(self, marks: str) -> str:
@@ -187,9 +203,13 @@ class _Scanner:
                 break
         if not any(blocks):
             return False
-        self._first_line = self._line(self._at)
-        self._text, self._at = "".join([self._text[self._at :], *blocks]), 0
+        self._let_go(blocks)
         return True
+
+    def _let_go(self, more: list[str]) -> None:
+        """Keeps only the unread text, and adds ``more``."""
+        self._first_line = self._line(self._at)
+        self._text, self._at = "".join([self._text[self._at :], *more]), 0
 
     def _malformed(self, at: int, cause: str) -> _Malformed:
         line, there = self._line(at), self._text[at : at + 3]

@@ -44,8 +44,21 @@ class ParquetReader(Reader):
 
     def _batches(self, group: int, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
         """Batches that are sized by the ones before: a dictionary hides the size of its rows."""
+        most = self._most_rows(group, columns)
+        self._rows = min(self._rows, most)
         for batch in self._parquet.iter_batches(self._rows, [group], columns, use_threads=False):
             fitting = len(batch) * SLICE_BYTES // max(batch.nbytes, 1)
-            self._rows = max(min(fitting, 4 * self._rows, SLICE_ROWS), 1)
+            self._rows = max(min(fitting, 4 * self._rows, most), 1)
             self._parquet.reader.set_batch_size(self._rows)
             yield batch
+
+    def _most_rows(self, group: int, columns: list[str] | None) -> int:
+        """A bound by the group's mean row, for where long rows follow short ones."""
+        about = self._parquet.metadata.row_group(group)
+        size = about.total_byte_size
+        if columns is not None and size > 4 * SLICE_BYTES:
+            starts = tuple(f"{name}." for name in columns)
+            chunks = map(about.column, range(about.num_columns))
+            wanted = (c for c in chunks if f"{c.path_in_schema}.".startswith(starts))
+            size = sum(chunk.total_uncompressed_size for chunk in wanted)
+        return max(min(4 * SLICE_BYTES * about.num_rows // max(size, 1), SLICE_ROWS), 1)

@@ -178,8 +178,9 @@ class HFDataLoader:
         epoch, *place = check_counts(state_dict, "epoch", "position", "batches_processed")
         # By their bits: version 1 stored an index above 2**63 as a negative one.
         with damage_reported():
-            excluded = np.array([index % 2**64 for index in state_dict["excluded"]], np.uint64)
-        self._order.excluded = np.isin(self._indices.astype(np.uint64), excluded)
+            excluded = [operator.index(index) % 2**64 for index in state_dict["excluded"]]
+        bits = self._indices.astype(np.uint64)
+        self._order.excluded = np.isin(bits, np.array(excluded, np.uint64))
         self._order.start(epoch)
         self._order.position, self._order.batches = place
         self._just_restored = True

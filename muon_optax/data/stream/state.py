@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from numbers import Integral
 from typing import Any
 
 from muon_optax._common.errors import StateError
@@ -19,7 +20,7 @@ def make_state(kind: str, settings: Mapping[str, Any], **position: Any) -> State
 
 def check_header(state: Any, kind: str, *parts: str) -> None:
     """Raises unless ``state`` is a ``kind`` state of a known version that has ``parts``."""
-    if not isinstance(state, Mapping) or not isinstance(state.get("version"), int):
+    if not isinstance(state, Mapping) or not isinstance(state.get("version"), Integral):
         raise StateError(f"This is not a saved {kind} state: it has no version.")
     if state["version"] > VERSION:
         raise StateError(
@@ -35,9 +36,9 @@ def check_header(state: Any, kind: str, *parts: str) -> None:
 def check_counts(state: Mapping[str, Any], *keys: str) -> list[int]:
     """The values of ``keys``, each of which must be a count."""
     for key in keys:
-        if not isinstance(state.get(key), int) or state[key] < 0:
+        if not isinstance(state.get(key), Integral) or state[key] < 0:
             raise StateError(f"The state is damaged: its {key} is {state.get(key)!r}.")
-    return [state[key] for key in keys]
+    return [int(state[key]) for key in keys]
 
 
 def check_settings(saved: Any, current: Mapping[str, Any]) -> None:
