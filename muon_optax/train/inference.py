@@ -19,6 +19,15 @@ from muon_optax.train.storage.runs import load_model, origin_of, tokenizer_of
 
 logger = logging.getLogger(__name__)
 
+# Keys of `generation_config.json` that change the greedy text of `transformers`, and not ours.
+# Each is beside the value at which it does nothing.
+_UNUSED = {
+    **dict.fromkeys(("bad_words_ids", "begin_suppress_tokens", "sequence_bias", "stop_strings")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id")),
+    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size"), 0),
+    "num_beams": 1,
+}
+
 
 class Usage(NamedTuple):
     """How a run's model is prompted, and where its text ends.
@@ -90,6 +99,11 @@ def sample_text(
     """
     tokenizer, context, _, generation = usage_of(run, model)
     given = _prompt_ids(tokenizer, prompt, chat, system)
+    if unused := [key for key, off in _UNUSED.items() if generation.get(key) not in (None, off)]:
+        logger.warning(
+            "sample does not apply the model's %s. transformers does, so its text may differ",
+            ", ".join(unused),
+        )
     if tokens is None:
         tokens = 200 if tokenizer.fingerprint == "bytes" or chat else 50
         tokens = min(tokens, context - len(given) + 1) if len(given) < context else tokens
@@ -102,7 +116,7 @@ def sample_text(
             temperature=temperature,
             seed=seed,
             eos_id=_ends(generation),
-            vocab_size=tokenizer.vocab_size,
+            suppress_tokens=generation.get("suppress_tokens") or (),
             repetition_penalty=generation.get("repetition_penalty") or 1.0,
         )
     if added and len(given) + len(added) > context + 1:
