@@ -1,10 +1,14 @@
-"""HFStream beside `datasets` streaming, its memory, and its exit: python -m benchmarks.data_stream
+"""HFStream beside `datasets` streaming, its memory, its exit, and a pod's calls to the Hub.
+
+python -m benchmarks.data_stream [--only PART] [--cpu-seconds]
 
 The data is served by the tests' loopback Hub, so the network's speed plays no part.
 """
 
 import argparse
 import functools
+import gzip
+import json
 import os
 import random
 import statistics
@@ -16,7 +20,11 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from muon_optax.data import HFStream
+from tests.data import pod
 from tests.data.helpers import write
 from tests.fake_hub import Fault, Hub
 
@@ -24,13 +32,17 @@ SUFFIXES = (".parquet", ".jsonl.gz", ".txt.gz")
 # Characters a row, and rows: like sentences, and like web pages.
 WORKLOADS = {"short": (100, 50_000), "long": (4000, 10_000)}
 
-READ_ALL = """
-import re, sys
+PEAK = """
+import itertools, re, sys
 from muon_optax.data import HFStream
-for _ in HFStream(sys.argv[1], data_files="*"):
-    pass
+{}
 print(int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024)
 """
+READ_ALL = PEAK.format('for _ in HFStream(sys.argv[1], data_files="*"): pass')
+READ_IN_TURN = PEAK.format("""
+readers = [iter(HFStream(sys.argv[1], columns="text")) for _ in range(8)]
+for rows in readers * 3: next(rows)
+""")
 STOP_EARLY = """
 import logging, sys, time
 from muon_optax.data import Recipe, Source, token_batches
@@ -56,15 +68,17 @@ def publish(hub: Hub, repo: str, suffix: str, texts: list[str]) -> str:
     return repo
 
 
-def timed(rows: Iterable[dict], save: Callable[[], object]) -> tuple[float, list[str]]:
-    start, texts = time.perf_counter(), []
+def timed(
+    rows: Iterable[dict], save: Callable[[], object], clock: Callable[[], float]
+) -> tuple[float, list[str]]:
+    start, texts = clock(), []
     for row in rows:
         texts.append(row["text"])
         save()
-    return len(texts) / (time.perf_counter() - start), texts
+    return len(texts) / (clock() - start), texts
 
 
-def speed(hub: Hub, repeats: int) -> None:
+def speed(hub: Hub, repeats: int, clock: Callable[[], float]) -> None:
     import datasets
 
     datasets.config.USE_PARQUET_EXPORT = False
@@ -80,9 +94,9 @@ def speed(hub: Hub, repeats: int) -> None:
                 plain, saving = iter(HFStream(repo)), iter(HFStream(repo))
                 plain.get_state(), saving.get_state()  # Like `load_dataset`, this lists the files.
                 runs = (
-                    timed(theirs, theirs.state_dict),
-                    timed(plain, tuple),
-                    timed(saving, saving.get_state),
+                    timed(theirs, theirs.state_dict, clock),
+                    timed(plain, tuple, clock),
+                    timed(saving, saving.get_state, clock),
                 )
                 assert all(read == texts for _, read in runs)
                 rates.append([rate for rate, _ in runs])
@@ -114,6 +128,44 @@ def memory(hub: Hub, rows: int) -> None:
         print(f"| {suffix} | {peaks[0]:.0f} | {peaks[1]:.0f} |")
 
 
+def readers(hub: Hub) -> None:
+    for rows, characters in ((1000, 100_000), (3, 30_000_000)):
+        print(f"Peak memory in MiB of 8 readers in turn, on {rows:,} rows of {characters:,}")
+        in_turn([text * (characters // len(text)) for text in documents(rows, 10**5)])
+
+
+def in_turn(texts: list[str]) -> None:
+    table = pa.table({"text": texts})
+
+    def write_arrow(path: Path) -> None:
+        with pa.ipc.new_stream(path, table.schema) as writer:
+            writer.write_table(table)
+
+    writers: dict[str, Callable[[Path], object]] = {
+        ".txt": lambda path: write(path, texts),
+        ".jsonl": lambda path: write(path, texts),
+        ".json": lambda path: path.write_text(json.dumps(texts)),
+        ".csv": lambda path: table.to_pandas().to_csv(path),
+        ".arrow": write_arrow,
+        ".parquet": lambda path: pq.write_table(table, path),
+        ".parquet.gz": lambda path: path.write_bytes(
+            gzip.compress(path.with_suffix("").read_bytes(), 1)
+        ),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        for suffix, save in writers.items():
+            save(path := Path(folder, f"a{suffix}"))
+            print(f"{suffix}: {child(READ_IN_TURN, str(path)):.0f}", flush=True)
+
+
+def calls(hub: Hub) -> None:
+    print(f"Requests of 64 hosts for a first training and evaluation batch; limits: {pod.LIMITS}")
+    for files, shared_cache in ((256, False), (1024, False), (1024, True)):
+        with tempfile.TemporaryDirectory() as folder:
+            options = {"files": files, "page_size": 1000, "shared_cache": shared_cache}
+            print(options, pod.start(Path(folder), hosts=64, **options), flush=True)
+
+
 def exits(hub: Hub) -> None:
     repo = publish(hub, "org/exit", ".parquet", documents(200_000, 100))
     for during, faults in (("reading", []), ("a stall", ["stall"]), ("a back-off", [429])):
@@ -124,13 +176,17 @@ def exits(hub: Hub) -> None:
 
 def main() -> None:
     parts = {
-        "speed": functools.partial(speed, repeats=5),
+        "speed": lambda hub: speed(hub, repeats=5, clock=clock),
         "memory": functools.partial(memory, rows=10_000),
+        "readers": readers,
         "exit": exits,
+        "pod": calls,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
+    parser.add_argument("--cpu-seconds", action="store_true", help="for a machine that is busy")
+    options = parser.parse_args()
+    only, clock = options.only, time.process_time if options.cpu_seconds else time.perf_counter
     with tempfile.TemporaryDirectory() as folder, Hub(folder).in_place() as hub:
         os.environ.update(hub.environment())  # For `datasets`, and for the child processes.
         for name in [only] if only else parts:

@@ -109,6 +109,11 @@ def test_no_budget_covers_damage_that_hides_where_the_next_row_is(tmp_path):
         list(HFStream(tmp_path / "a.json", max_bad_rows=9))
 
 
+def test_a_stray_line_before_a_list_costs_none_of_its_rows(tmp_path):
+    (tmp_path / "a.json").write_text("// note\n" + json.dumps([{"text": "a"}] * 2, indent=2))
+    assert texts_of(HFStream(tmp_path / "a.json", max_bad_rows=1)) == ["a", "a"]
+
+
 def test_a_training_run_goes_on_as_if_the_bad_rows_were_not_there(tmp_path):
     texts = documents(60)
     bad = [b"{", json.dumps({"text": 17}).encode()]

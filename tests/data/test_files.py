@@ -6,6 +6,7 @@ import os
 import pytest
 
 from muon_optax.data import DataError, FileFormat, HFStream
+from muon_optax.data.files.store import METADATA
 from tests.data.helpers import QUICK, documents, output_of, python, texts_of, write
 
 CONFIGS = """---
@@ -74,6 +75,12 @@ def test_rows_agree_with_the_datasets_client_on_the_hub_and_in_a_clone(hub):
         assert expected
         assert list(HFStream(repo, config, retry=QUICK, **options)) == expected, (repo, options)
         assert list(HFStream(hub.root / repo, config, **options)) == expected, (repo, options)
+
+
+def test_the_same_names_as_in_datasets_are_metadata():
+    from datasets.data_files import FILES_TO_IGNORE
+
+    assert set(METADATA) == set(FILES_TO_IGNORE)
 
 
 def test_no_setting_of_datasets_is_changed(hub):

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import tracemalloc
 import zipfile
 from unittest import mock
 
@@ -97,6 +98,7 @@ PACKED = {
     ".zst": lambda data: zstandard.compress(data[:9]) + zstandard.compress(data[9:]),
     ".bz2": lambda data: bz2.compress(b"") + bz2.compress(data[:9]) + bz2.compress(data[9:]),
     ".xz": lambda data: lzma.compress(data[:9]) + bytes(4) + lzma.compress(data[9:]),
+    ".lzma": lambda data: lzma.compress(data, lzma.FORMAT_ALONE, preset=0),
     ".lz4": lambda data: pa.compress(data, "lz4", asbytes=True),
     ".zip": zipped,
     ".zstd": with_long_window,
@@ -206,6 +208,43 @@ def test_shared_buffers_do_not_count_towards_a_rows_size(stream, monkeypatch, ho
     assert texts_of(stream("a.arrow", saved(texts))) == texts
     with pytest.raises(DataError, match="row 301: a document is over the limit"):
         list(stream("a.arrow", saved([*texts, "x" * 3001])))
+
+
+@pytest.mark.parametrize("name", ["a.arrow", "a.parquet"])
+def test_a_column_that_is_not_wanted_does_no_harm(stream, monkeypatch, name):
+    monkeypatch.setattr(decoding, "MAX_DOCUMENT", 3000)
+    far = pa.array([2**60], pa.timestamp("ms"))
+    table, out = pa.table({"image": [bytes(4000)], "text": ["a"], "day": far}), io.BytesIO()
+    (pq.write_table if name == "a.parquet" else feather.write_feather)(table, out)
+    assert texts_of(stream(name, out.getvalue())) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("name", "save"), [("a.jsonl", as_jsonl), ("a.json", json.dumps), ("a.csv", as_csv)]
+)
+def test_a_paused_reader_holds_no_copy_of_a_long_row(stream, small_requests, name, save):
+    size = 2**21 - 999
+    rows = iter(stream(name, save([{"text": "x" * size}] * 2)))
+    tracemalloc.start()
+    try:
+        row = next(rows)
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert len(row["text"]) == size
+    assert held < (2.2 if name == "a.json" else 1.2) * size  # A list is read ahead, by doubling.
+
+
+def test_paused_readers_hold_no_large_parquet_pages(stream):
+    texts = [f"{i:03}" * 30_000 for i in range(200)]  # One page of 18 MB.
+    data = stream("a.parquet", as_table([{"text": text} for text in texts]))
+    before = pa.total_allocated_bytes()
+    rows, resumed = iter(data), iter(data)
+    seen = [next(rows) for _ in range(70)]
+    resumed.set_state(rows.get_state())
+    seen.append(next(resumed))
+    assert pa.total_allocated_bytes() - before < 2**23
+    assert texts_of([*seen, *resumed]) == texts
 
 
 def test_an_arrow_stream_is_refused_wherever_it_is_cut(stream):

@@ -71,7 +71,19 @@ def split_files_of_version_1(store: Store, source: Source) -> tuple[list[DataFil
         if posixpath.basename(file.name) not in (*METADATA, "state.json")
         and (source.format.kind or _VERSION_1_NAMES.fullmatch(file.name))
     ]
-    return data if named else _by_convention(data, config).get(source.split, []), format
+    if named:
+        return data, format
+    inside, sharded = _inside(data, config), conventions.SPLIT_PATTERN_SHARDED
+    names = [re.split("[/-]", file.name)[1] for file in matching(inside, sharded.format(split="*"))]
+    for layout in (
+        {name: [sharded.format(split=name)] for name in names},
+        conventions.DEFAULT_PATTERNS_SPLIT_IN_DIR_NAME,
+        conventions.DEFAULT_PATTERNS_SPLIT_IN_FILENAME,
+        conventions.DEFAULT_PATTERNS_ALL,
+    ):
+        if any((splits := _laid_out(inside, layout)).values()):
+            break
+    return splits.get(source.split, []), format
 
 
 def _folder(config: dict[str, Any]) -> str:
@@ -101,12 +113,23 @@ def _by_convention(data: list[DataFile], config: dict[str, Any]) -> dict[str, li
     """Splits that no card describes: file and folder names such as ``train`` tell them."""
     if not data:
         return {}
-    folder = _folder(config) or "."
-    inside = {DataFile(posixpath.relpath(f.name, folder), f.size): f for f in sorted(data)}
+    inside = _inside(data, config)
     try:
         layout = _Listing.layout(file.name for file in inside)
     except ValueError:  # Shards with no valid split name. One folder down, other rules apply.
         layout = _Listing.layout(f"all/{file.name}" for file in inside)
+    return _laid_out(inside, layout)
+
+
+def _inside(data: list[DataFile], config: dict[str, Any]) -> dict[DataFile, DataFile]:
+    """The files by their names inside the config's folder."""
+    folder = _folder(config) or "."
+    return {DataFile(posixpath.relpath(f.name, folder), f.size): f for f in sorted(data)}
+
+
+def _laid_out(
+    inside: dict[DataFile, DataFile], layout: dict[Any, list[str]]
+) -> dict[str, list[DataFile]]:
     return {
         str(split): [inside[file] for pattern in patterns for file in matching(inside, pattern)]
         for split, patterns in layout.items()

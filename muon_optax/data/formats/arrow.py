@@ -1,10 +1,11 @@
 """Arrow's stream and file formats, and the way from any Arrow batches to rows."""
 
+import contextlib
 import io
 import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 
@@ -17,7 +18,7 @@ from muon_optax.data.formats.reader import BadRow, OpenFile, Reader, Records, Ro
 SLICE_ROWS, SLICE_BYTES = 256, 2**20
 
 # With no threads of its own, Arrow cannot call into Python while it shuts down.
-_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
+READ_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 
 
 @register
@@ -26,7 +27,21 @@ class ArrowReader(Reader):
 
     kind, suffixes = "arrow", ("arrow", "arrows", "feather", "ipc")
 
+    def __init__(self, file: OpenFile, resources: contextlib.ExitStack) -> None:
+        super().__init__(file, resources)
+        self._unread: _Opened | None = self._open()
+        self._names = self._unread.names
+
+    def schema(self) -> list[str]:
+        return self._names
+
     def rows(self, after: int, last: int | None, columns: list[str] | None) -> Records:
+        (_, batches, release), self._unread = self._unread or self._open(), None
+        if columns is not None and len(set(self._names)) == len(self._names):
+            batches = (batch.select(columns) for batch in batches)
+        return batch_rows(self.file, batches, 0, after, 2**63, release)
+
+    def _open(self) -> "_Opened":
         file = self.file
         source: Any = file.stream
         if compression.is_packed(file):  # A stream is read straight from the decompressor.
@@ -38,8 +53,19 @@ class ArrowReader(Reader):
             in_file_format = source.read(6) == b"ARROW1"
             source.seek(0)
         source, release = _mapped(file, source)
-        batches = _file_batches(source) if in_file_format else _stream_batches(source)
-        yield from batch_rows(self.file, batches, 0, after, 2**63, release)
+        if in_file_format:
+            reader = pa.ipc.open_file(source, options=READ_OPTIONS)
+            batches: Iterator[Any] = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            reader = pa.ipc.open_stream(source, options=READ_OPTIONS)
+            batches = _to_the_marker(reader, source)
+        return _Opened(reader.schema.names, batches, release)
+
+
+class _Opened(NamedTuple):
+    names: list[str]
+    batches: Iterator[pa.RecordBatch]
+    release: Callable[[], None]
 
 
 def _mapped(file: OpenFile, stream: BinaryIO) -> tuple[Any, Callable[[], None]]:
@@ -95,14 +121,8 @@ class _Spilling(io.RawIOBase):
             yield block
 
 
-def _file_batches(source: Any) -> Iterator[pa.RecordBatch]:
-    reader = pa.ipc.open_file(source, options=_OPTIONS)
-    return map(reader.get_batch, range(reader.num_record_batches))
-
-
-def _stream_batches(source: Any) -> Iterator[pa.RecordBatch]:
+def _to_the_marker(reader: Any, source: Any) -> Iterator[pa.RecordBatch]:
     """Arrow takes the end of the bytes for the end of the stream, and ignores any after it."""
-    reader = pa.ipc.open_stream(source, options=_OPTIONS)
     end = source.tell()
     for batch in reader:
         end = source.tell()

@@ -178,7 +178,7 @@ _CODECS: dict[bytes, Callable[[OpenFile], Iterator[bytes]]] = {
         _streams, lambda: zstd.ZstdDecompressor(options=_LONG_WINDOW)
     ),
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": functools.partial(_streams, bz2.BZ2Decompressor),
-    rb"\xfd7zXZ\x00": functools.partial(_streams, lzma.LZMADecompressor),
+    rb"\xfd7zXZ\x00|\x5d\x00\x00..\xff{5}": functools.partial(_streams, lzma.LZMADecompressor),
     rb"\x04\x22\x4d\x18": _lz4,
     rb"PK\x03\x04": _zip,
 }

@@ -104,7 +104,7 @@ class _Scanner:
                 yield from self._row_or_bad(start)
 
     def _row_or_bad(self, start: str) -> Iterator[Any]:
-        """A value at the top level. After a broken one, the next row starts a line as it did."""
+        """A value at the top level. After a broken one, the next row or list starts a line."""
         try:
             value = self._value()
         except _Malformed as malformed:
@@ -112,13 +112,12 @@ class _Scanner:
         else:
             yield value
             return
-        opening = '\n"' if start == '"' else "\n{"
-        while (found := self._text.find(opening, self._at)) < 0:
+        opening = re.compile(r'\n["{[]' if start == '"' else r"\n[{[]")
+        while not (found := opening.search(self._text, self._at)):
             self._at = max(self._at, len(self._text) - 1)
             if not self._read_more():
-                found = len(self._text)
                 break
-        self._at = found
+        self._at = found.start() if found else len(self._text)
 
     def _item(self) -> Any:
         """A list's item. One whose only fault is a byte in a string still has a clear end."""

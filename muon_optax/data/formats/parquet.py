@@ -1,14 +1,21 @@
 """Parquet, which can seek to a row group and fetch single columns."""
 
 import contextlib
+import tempfile
+import threading
 from collections.abc import Iterator
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from muon_optax.data.formats import compression
-from muon_optax.data.formats.arrow import SLICE_BYTES, SLICE_ROWS, batch_rows
+from muon_optax.data.formats.arrow import READ_OPTIONS, SLICE_BYTES, SLICE_ROWS, batch_rows
 from muon_optax.data.formats.reader import OpenFile, Reader, Records, register
+
+# A row group whose pages are larger than this is decoded to disk, unless it is too large for that.
+_LARGE_PAGES, _LARGEST_COPY = 2**24, 2**31
+_decoding = threading.Lock()
 
 
 @register
@@ -43,8 +50,22 @@ class ParquetReader(Reader):
                 yield from batch_rows(self.file, self._batches(group, columns), start, after, last)
 
     def _batches(self, group: int, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
+        about = self._parquet.metadata.row_group(group)
+        size, pages = about.total_byte_size, 0
+        if size > 4 * SLICE_BYTES:
+            chunks = _chunks(about, columns)
+            size = sum(chunk.total_uncompressed_size for chunk in chunks)
+            pages = sum(map(_likely_page_bytes, chunks))
+        # A bound by the group's mean row, for where long rows follow short ones.
+        most = max(min(4 * SLICE_BYTES * about.num_rows // max(size, 1), SLICE_ROWS), 1)
+        batches = self._decoded(group, columns, most)
+        large = pages > _LARGE_PAGES and size < _LARGEST_COPY
+        return _through_disk(batches, self.file.name) if large else batches
+
+    def _decoded(
+        self, group: int, columns: list[str] | None, most: int
+    ) -> Iterator[pa.RecordBatch]:
         """Batches that are sized by the ones before: a dictionary hides the size of its rows."""
-        most = self._most_rows(group, columns)
         self._rows = min(self._rows, most)
         for batch in self._parquet.iter_batches(self._rows, [group], columns, use_threads=False):
             fitting = len(batch) * SLICE_BYTES // max(batch.nbytes, 1)
@@ -52,13 +73,37 @@ class ParquetReader(Reader):
             self._parquet.reader.set_batch_size(self._rows)
             yield batch
 
-    def _most_rows(self, group: int, columns: list[str] | None) -> int:
-        """A bound by the group's mean row, for where long rows follow short ones."""
-        about = self._parquet.metadata.row_group(group)
-        size = about.total_byte_size
-        if columns is not None and size > 4 * SLICE_BYTES:
-            starts = tuple(f"{name}." for name in columns)
-            chunks = map(about.column, range(about.num_columns))
-            wanted = (c for c in chunks if f"{c.path_in_schema}.".startswith(starts))
-            size = sum(chunk.total_uncompressed_size for chunk in wanted)
-        return max(min(4 * SLICE_BYTES * about.num_rows // max(size, 1), SLICE_ROWS), 1)
+
+def _chunks(group: Any, columns: list[str] | None) -> list[Any]:
+    starts = ("",) if columns is None else tuple(f"{name}." for name in columns)
+    chunks = map(group.column, range(group.num_columns))
+    return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(starts)]
+
+
+def _likely_page_bytes(chunk: Any) -> int:
+    """Arrow's writer may put 1,024 values in a page, however long they are."""
+    return chunk.total_uncompressed_size * 1024 // max(chunk.num_values, 1024)
+
+
+def _through_disk(batches: Iterator[pa.RecordBatch], name: str) -> Iterator[pa.RecordBatch]:
+    """A decoder holds whole pages, several times over. So readers take turns to use one."""
+    with tempfile.TemporaryFile() as copy:
+        with contextlib.ExitStack() as turn:
+            if _decoding.acquire(timeout=60):  # Whoever has the turn may be waiting out an outage.
+                turn.callback(_decoding.release)
+            sizes = [_append(copy, batch, name) for batch in batches]
+            pa.default_memory_pool().release_unused()
+        copy.seek(0)
+        for size in sizes:
+            yield pa.ipc.open_stream(copy.read(size), options=READ_OPTIONS).read_next_batch()
+
+
+def _append(copy: IO[bytes], batch: pa.RecordBatch, name: str) -> int:
+    out, options = (
+        pa.BufferOutputStream(),
+        pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False),
+    )
+    with pa.ipc.new_stream(out, batch.schema, options=options) as writer:
+        writer.write_batch(batch)
+    compression.write_temporary(copy, data := out.getvalue(), name)
+    return len(data)

@@ -16,7 +16,7 @@ from muon_optax._common.errors import DataError
 
 Row = dict[str, Any]
 
-COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip")
+COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lzma", ".lz4", ".zip")
 
 
 @dataclasses.dataclass(frozen=True)
