@@ -49,12 +49,12 @@ def _orientations(outline: Outline, paired: dict[str, bool | None]) -> dict[str,
     for name, outputs_first in shown.items():
         if len(outline.layer_shape(name)) == 2:
             for module in modules_around(name):
-                votes[module, last(name)].add(outputs_first)
+                votes[module, last(name), outline.depths[name]].add(outputs_first)
 
     def likely(name: str) -> bool:
         if len(outline.layer_shape(name)) == 2 and names.is_in_block(name):
             for module in itertools.islice(modules_around(names.layer_of(name)), 2):
-                if len(around := votes.get((module, last(name)), ())) == 1:
+                if len(around := votes.get((module, last(name), outline.depths[name]), ())) == 1:
                     return True in around
         return names.suggests_outputs_first(name)
 
@@ -75,7 +75,11 @@ def _feed_forward(outline: Outline, module: str) -> dict[str, bool | None]:
     ups = [up for up in outline.playing(module, Part.UP) if list(outline.shapes[up][:-2]) == stack]
     shapes, members = {outline.shapes[up][-2:] for up in ups}, [*ups, *downs]
     if shapes in ({(columns, 2 * rows)}, {(2 * columns, rows)}):
-        return dict.fromkeys(members, shapes == {(2 * columns, rows)})
+        outputs_first = shapes == {(2 * columns, rows)}
+        # Two plain layers that halve their input have the same shapes, stored the other way round.
+        gates = "gate" in names.words(ups[0]) or "experts" in names.words(module)
+        keeps_width = (rows if outputs_first else columns) in outline.widths(module)
+        return dict.fromkeys(members, outputs_first) if gates or keeps_width else {}
     if shapes != {(columns, rows)}:
         return {}
     widths = outline.widths(module) & {rows, columns}
@@ -146,6 +150,7 @@ def _convolution(
     window = shape[2:] if outputs_first else shape[:-2]
     sizes = (1, 2, 3, 4, 5, 7) if convolves else (1, 3, 5, 7)
     square = len(window) in (2, 3) and len(set(window)) == 1 and window[0] in sizes
+    square = square or window == (1,)
     plain = square and not outline.depths[name] and names.is_kernel(name)
     if not (plain or names.is_convolution(name)):
         return None

@@ -11,12 +11,14 @@ import re
 
 from muon_optax._common.paths import last, parent, parts
 from muon_optax.layout import names
+from muon_optax.layout.names import Part
 from muon_optax.layout.outline import Outline, module_of, modules_around
 from muon_optax.layout.rules import Kind, Reading, matrix_axes
 
 _IMAGE_CHANNELS = 4  # The most that an image, or a latent one, is taken to have.
 _SHORT_FILTER = 4  # The taps of the temporal convolutions in state-space models.
 _CLASSIFIER_INPUTS = 64  # A narrower MLP may as well be a piece of some larger model.
+_VOCABULARY = 8192  # The fewest rows from which a table is known by its size alone.
 
 
 def classify(outline: Outline, readings: dict[str, Reading], typed: set[str]) -> dict[str, Reading]:
@@ -29,15 +31,16 @@ def classify(outline: Outline, readings: dict[str, Reading], typed: set[str]) ->
         return readings | {name: Reading(k, readings[name].matrix) for name, k in kinds.items()}
 
     readings = marked(_named_ends(readings))
+    readings = marked(dict.fromkeys(_huge_tables(outline, readings), Kind.EMBEDDING))
     vocabularies = _vocabularies(outline, readings)
     readings = marked(dict.fromkeys(_tables(outline, readings, typed), Kind.EMBEDDING))
-    filters = _filters(outline, _layers(outline, readings), bool(vocabularies))
+    filters = _filters(outline, _layers(outline, readings), vocabularies)
     readings = marked({name: Kind.FILTER for name in filters if name not in typed})
     readings = marked(_vocabulary_heads(outline, readings, vocabularies))
     has_head = any(r.kind in (Kind.HEAD, Kind.HEAD_OR_HIDDEN) for r in readings.values())
     layers = _layers(outline, readings)
-    last_layers = _named_last(layers) or ([] if has_head else _dead_end(outline, layers))
-    return marked(dict.fromkeys(last_layers, Kind.HEAD))
+    last_layers = _named_last(outline, layers) or ([] if has_head else _dead_end(outline, layers))
+    return marked(dict.fromkeys(last_layers + _twin_heads(outline, readings, layers), Kind.HEAD))
 
 
 def _named_ends(readings: dict[str, Reading]) -> dict[str, Kind]:
@@ -61,13 +64,36 @@ def _hidden(readings: dict[str, Reading]) -> list[str]:
     return [name for name, reading in readings.items() if reading.kind is Kind.HIDDEN]
 
 
+def _huge_tables(outline: Outline, readings: dict[str, Reading]) -> list[str]:
+    """A transformer's vocabulary under any name: very many rows, a size that no block has."""
+    if not any(outline.playing(module, *names.ASKS) for module in outline.modules):
+        return []
+    hidden = _hidden(readings)
+    sizes = {size for name in hidden if names.is_in_block(name) for size in outline.shapes[name]}
+    sizes.update(_vocabularies(outline, readings).values())
+
+    def is_huge(name: str) -> bool:
+        rows, *row = outline.shapes[name]
+        if len(row) > 1 or rows < max(_VOCABULARY, 8 * row[0]) or rows in sizes:
+            return False
+        return row[0] in outline.widths(name) and not names.is_projection(name)
+
+    return [name for name in hidden if name not in outline.biases and is_huge(name)]
+
+
 def _tables(outline: Outline, readings: dict[str, Reading], typed: set[str]) -> list[str]:
-    """Learned tokens and positions: by name, or as a bare `[1, ..., width]`, made to broadcast."""
+    """Learned tokens and positions: by name, or as a bare `[1, ..., width]`, made to broadcast.
+
+    A bare `query` with no keys beside it holds queries, and does not make them.
+    """
 
     def broadcasts(name: str) -> bool:
         shape = outline.layer_shape(name)
-        bare = not (names.is_kernel(name) or outline.part(name) or names.is_convolution(name))
-        return bare and len(shape) > 2 and shape[0] == 1 and shape[-1] in outline.widths(name)
+        if names.is_kernel(name) or names.is_convolution(name) or len(shape) < 3:
+            return False
+        part, keys = outline.part(name), (Part.KEY, Part.VALUE, Part.KV, Part.LATENT_KV)
+        asks_alone = part is Part.QUERY and not outline.playing(module_of(name), *keys)
+        return (asks_alone or (shape[0] == 1 and not part)) and shape[-1] in outline.widths(name)
 
     untyped = (n for n in _hidden(readings) if n not in typed and n not in outline.biases)
     return [name for name in untyped if names.is_table(name) or broadcasts(name)]
@@ -134,24 +160,35 @@ def _layers(outline: Outline, readings: dict[str, Reading]) -> dict[str, _Layer]
     return layers
 
 
-def _filters(outline: Outline, layers: dict[str, _Layer], reads_tokens: bool) -> list[str]:
+def _filters(
+    outline: Outline, layers: dict[str, _Layer], vocabularies: dict[str, int]
+) -> list[str]:
     """The depthwise convolutions.
 
     Their kernels have one input channel, as has the first layer of a network for grey images or
     for sound. But that one is alone, and it feeds a convolution that mixes, or is all that makes
-    its number of channels.
+    its number of channels. In a model with other inputs too, its name or its place must tell.
     """
     single = [name for name, layer in layers.items() if layer.window and layer.inputs == 1]
     convolutions = [layer for layer in layers.values() if layer.window and layer.inputs > 1]
-    reads_more = reads_tokens or any(c.inputs <= _IMAGE_CHANNELS for c in convolutions)
+    widths = {outline.shapes[table][1] for table in vocabularies}
+    from_images = {c.outputs for c in convolutions if c.inputs <= _IMAGE_CHANNELS}
+
+    def opens_list(name: str) -> bool:
+        """Whether it is the only matrix in entry 0 of a list, and in no other list."""
+        entry = re.match(r"[^./]*([./][^./\d]+)*[./]0[./](?=\D*$)", name)
+        return bool(entry and sum(other.startswith(entry[0]) for other in layers) == 1)
 
     def is_first(name: str) -> bool:
-        if len(single) > 1 or reads_more:
-            return names.is_first(name) and not names.is_in_block(name)
-        layer = layers[name]
-        feeds = any(c.inputs == layer.outputs and math.prod(c.window) > 1 for c in convolutions)
-        makers = sum(other.outputs == layer.outputs for other in layers.values())
-        return feeds or (makers == 1 < len(layers) and not names.is_in_block(name))
+        outputs = layers[name].outputs
+        fed = [n for n, c in layers.items() if c.inputs == outputs and math.prod(c.window) > 1]
+        if len(single) > 1 or vocabularies or from_images:
+            if outputs in from_images:
+                return False
+            beside = module_of(name) in map(module_of, fed) and not names.is_in_block(name)
+            return beside or (outputs not in widths and (names.is_first(name) or opens_list(name)))
+        makers = sum(other.outputs == outputs for other in layers.values())
+        return bool(fed) or (makers == 1 < len(layers) and not names.is_in_block(name))
 
     def is_named_filter(name: str) -> bool:
         short, long, *more = sorted(outline.layer_shape(name))
@@ -163,16 +200,35 @@ def _filters(outline: Outline, layers: dict[str, _Layer], reads_tokens: bool) ->
     return unnamed + list(filter(is_named_filter, plain))
 
 
-def _named_last(layers: dict[str, _Layer]) -> list[str]:
+def _may_end(layers: dict[str, _Layer]) -> list[str]:
+    """No network ends in a stack, or in an encoder that a decoder follows."""
+    decodes = any("decoder" in names.words(name) for name in layers)
+    single = (name for name, layer in layers.items() if not layer.stacked)
+    return [name for name in single if not (decodes and "encoder" in names.words(name))]
+
+
+def _named_last(outline: Outline, layers: dict[str, _Layer]) -> list[str]:
     """Layers that are named as the last of a convolutional network, and that narrow or are `fc`."""
     if not any(layer.window for layer in layers.values()):
         return []
-    outside = [n for n in layers if not names.is_in_block(module_of(n)) and not layers[n].stacked]
+    outside = [n for n in _may_end(layers) if not names.is_in_block(module_of(n))]
+    widths = outline.norms.get("", set())
     dense = [name for name in outside if not layers[name].window]
     found = [n for n in outside if names.is_last(n) and 4 * layers[n].outputs <= layers[n].inputs]
+    found = [name for name in found if layers[name].window or layers[name].outputs not in widths]
     return found + [
         name for name in dense if len(dense) == 1 and last(names.layer_of(name)) == "fc"
     ]
+
+
+def _twin_heads(
+    outline: Outline, readings: dict[str, Reading], layers: dict[str, _Layer]
+) -> list[str]:
+    """Further classifiers, for distillation say: a head's shape, and outputs that nothing takes."""
+    heads = {outline.shapes[name] for name, r in readings.items() if r.kind is Kind.HEAD}
+    taken = {layer.inputs for layer in layers.values()} | outline.norms.get("", set())
+    twins = (n for n in layers if outline.shapes[n] in heads and n in outline.biases)
+    return [n for n in twins if layers[n].outputs not in taken and not names.is_in_block(n)]
 
 
 def _dead_end(outline: Outline, layers: dict[str, _Layer]) -> list[str]:
@@ -194,17 +250,18 @@ def _dead_end(outline: Outline, layers: dict[str, _Layer]) -> list[str]:
         bias = outline.shapes[outline.biases[name]] if name in outline.biases else ()
         if math.prod(bias) != layer.outputs or max(bias, default=0) != layer.outputs:
             return False
-        if layer.stacked or made[layer.outputs] > 1 or layer.outputs in norms:
+        if made[layer.outputs] > 1 or layer.outputs in norms:
             return False
         narrows = 4 * layer.outputs <= layer.inputs
         if layer.window:
             is_image = layer.outputs <= _IMAGE_CHANNELS and layer.outputs not in pointwise
             return narrows and (is_image or layer.outputs not in taken)
         fed = layer.inputs in made or (convolves and any(layer.inputs % n == 0 for n in made))
+        narrows = narrows or (2 * layer.outputs <= layer.inputs and len(layers) > 2)
         classifies = convolves or (narrows and layer.inputs >= _CLASSIFIER_INPUTS)
         routes = {"gate", "gating", "router"}.intersection(names.words(name))
         return fed and classifies and layer.outputs not in taken and not routes
 
     outermost = min(map(depth, layers), default=0)
-    found = [n for n, layer in layers.items() if depth(n) == outermost and ends(n, layer)]
+    found = [n for n in _may_end(layers) if depth(n) == outermost and ends(n, layers[n])]
     return found if len(found) == 1 else []

@@ -27,8 +27,8 @@ _HEAD = {"lm_head", "head", "logits", "logits_dense", "to_logits", "classifier",
 _HEAD |= {"unembed", "unembedding", "embed_out", "seq_relationship"}
 # Inside a block these are hidden projections; directly on the model, the head.
 _TOP_LEVEL_HEAD = {"output", "output_layer", "output_projection", "proj_out", "score"}
-_TOP_LEVEL_HEAD |= {"output_dense", "qa_outputs", "predictions"}
-_LAST_OF_HEAD = {"decoder", "out", "out_proj", "output"}
+_TOP_LEVEL_HEAD |= {"output_dense", "qa_outputs"}
+_LAST_OF_HEAD = {"decoder", "out", "out_proj", "proj_out", "output"}
 _LAST = {"final", "last", "out", "outc", "outconv", "output", "rgb", "logits", "classification"}
 _FIRST = {"stem", "inc", "in", "input", "init", "initial", "first"}
 _DEPTHWISE = {"depthwise", "dwconv", "dw"}
@@ -78,10 +78,11 @@ def is_vector(path: str) -> bool:
     if _ELEMENTWISE.intersection(words(last(path))[-1:]) and last(path)[0] not in "wW":
         return True
     owner = layer_of(parent(path) if last(path) in ("g", "b") else path)
-    for word in reversed(words(last(owner))):  # `proj_norm` is a norm, and `norm_proj` is not.
+    name = words(last(owner))
+    for word in reversed(name):  # `proj_norm` is a norm, and `norm_proj` is not.
         if word in _LINEAR:
             return False
-        if word.endswith("norm") or word in _NORM or word == "bias":
+        if word.endswith("norm") or word in _NORM or (word == "bias" and name[-1] != "mlp"):
             return True
     return False
 
@@ -101,7 +102,7 @@ def is_head(path: str) -> bool:
 
 def is_embedding(path: str) -> bool:
     """Whether the leaf, or the module, is an embedding of tokens, positions or patches."""
-    if path in ("shared.weight", "model.shared.weight"):  # T5's and BART's.
+    if re.fullmatch(r"(\w+\.)?shared\.weight", path) and not is_in_block(path):  # T5's, BART's.
         return True
     name = set(words(last(layer_of(path))))
     encodes_positions = name & _POSITION and name & {"enc", "encoding", "encodings"}
@@ -113,14 +114,20 @@ def is_learned_token(path: str) -> bool:
     return last(layer_of(path)) in _LEARNED_TOKEN
 
 
-def is_table(path: str) -> bool:
-    """Whether the leaf is named for what its rows are: `query_tokens`, `rel_pos_h`, `positions`.
-
-    A Flax `kernel`, or a name such as `w_pos` or `pos_proj`, multiplies such things instead.
-    """
+def is_projection(path: str) -> bool:
+    """Whether the leaf is named as something to multiply by: a `kernel`, `w_pos`, `pos_proj`."""
     name = words(last(layer_of(path)))
-    if last(path) in ("kernel", "w") or name[:1] in (("w",), ("to",)) or _PROJECTION & {*name}:
+    starts = name[:1] in (("w",), ("to",))
+    return starts or last(path) in ("kernel", "w") or bool(_PROJECTION.intersection(name))
+
+
+def is_table(path: str) -> bool:
+    """Whether the leaf is named for what its rows are: `query_tokens`, `rel_pos_h`, `positions`."""
+    if is_projection(path):
         return False
+    if not is_kernel(path) and _PLACE.intersection(words(last(parent(path)))):
+        return True
+    name = words(last(layer_of(path)))
     relative = {"rel", "relative"} & {*name} and _PLACE & {*name}
     return bool(relative or (_TOKEN if is_kernel(path) else _TOKEN | _PLACE) & {*name[-1:]})
 
@@ -150,7 +157,8 @@ def is_last(path: str) -> bool:
 
 def is_first(path: str) -> bool:
     """Whether a layer is named as its network's first: `stem`, `conv_in`."""
-    return bool(_FIRST.intersection(words(path)))
+    nearest = "/".join(parts(layer_of(path))[-3:])
+    return bool(_FIRST.intersection(words(nearest))) and not is_in_block(path)
 
 
 def is_convolution(path: str) -> bool:
@@ -186,8 +194,8 @@ class Part(enum.Enum):
     TO_LATENT = "w?kv_(a|down)(_proj_with_mqa)?"
     LATENT_KV = "w?kv_(b|up)"
     OUT = "w?o|out(put)?|attention_output|attn_(vec|out)|post|c|proj|dense|linear"
-    UP = "(we_|ffw_)?(up|gate)|gating|gate_up|in(put)?|wi(_[01])?|w[13]|w13|v1|fc1|c_fc"
-    DOWN = "(we_|ffw_)?down|wo|out(put)?|w2|fc2|c"
+    UP = "(we_|ffw_)?(up|gate)|gating|gate_up|in(put)?|wi(_[01])?|w(1|3|13)|v1|fc1|linear1(_[01])?|c_fc"
+    DOWN = "(we_|ffw_)?down|wo|out(put)?|w2|fc2|linear2|c"
 
 
 ASKS = (Part.QUERY, Part.QKV, Part.LATENT_QUERY)  # Every attention layer has one of these.

@@ -28,7 +28,7 @@ class Preset:
 
     Attributes:
         name: "maxtext", "gemma", "levanter", "haliax", "huggingface", "haiku", "big_vision",
-            "qwix", "equinox", "keras", "penzai" or "flax".
+            "qwix", "axlearn", "equinox", "keras", "penzai" or "flax".
         heads: The number of query heads. It is needed only where no kernel has an axis for them,
             and then only for interleaved QKV, for latent attention, and for `qk_heads`.
         rules: Glob patterns and their rules, which override the preset.

@@ -5,6 +5,7 @@ may mix them. To add one, write a file with a `FAMILY`, and list it here.
 """
 
 from muon_optax.layout.presets import (
+    axlearn,
     big_vision,
     equinox,
     gemma,
@@ -21,6 +22,7 @@ from muon_optax.layout.presets.family import Family
 # Where two speak of one leaf, the later wins: an adapter may sit in any model.
 FAMILIES: dict[str, Family] = {
     "flax": Family(),  # The readers' own conventions are Flax's.
+    "axlearn": axlearn.FAMILY,
     "big_vision": big_vision.FAMILY,
     "equinox": equinox.FAMILY,
     "gemma": gemma.FAMILY,

@@ -5,6 +5,8 @@ axis of their own, as do an MLP's two gates, so they are separate matrices alrea
 before these count layers.
 """
 
+import re
+
 from muon_optax._common.paths import last
 from muon_optax.layout import names
 from muon_optax.layout.outline import Outline, module_of
@@ -20,12 +22,15 @@ _EINSUMS = {
     "kv_einsum": (4, _HEADS_FIRST),
     "qkv_einsum": (4, _HEADS_FIRST),
     "attn_vec_einsum": (3, trailing(2, 1)),
-    "per_layer_input_projection": (3, trailing(1, 2)),  # Gemma 3n's [width, layers, dim].
 }
 
 
 def _read(outline: Outline) -> dict[str, Reading]:
-    layers = {(module_of(n), last(names.layer_of(n))): n for n in outline.shapes}
+    layers = {}
+    for name in outline.shapes:
+        # Several sets of weights may share one module: `q_einsum`, `q_einsum_1`.
+        layer = re.sub(r"_\d+$", "", whole := last(names.layer_of(name)))
+        layers[(module_of(name), whole.removeprefix(layer)), layer] = name
     found = {}
     for (module, layer), name in layers.items():
         shape = outline.shapes[name]
@@ -33,8 +38,11 @@ def _read(outline: Outline) -> dict[str, Reading]:
         if layer in _EINSUMS and len(shape) >= _EINSUMS[layer][0]:
             # Ports keep the names and reorder the axes, so the output projection must agree.
             agrees = shape[-2:] == out[:-3:-1] if out else outline.preset == "gemma"
-            if agrees or shape == out or layer == "per_layer_input_projection":
+            if agrees or shape == out:
                 found[name] = Reading(Kind.HIDDEN, _EINSUMS[layer][1])
+        elif re.fullmatch(r"per_layer_\w+_projection", layer) and len(shape) == 3:
+            if "embedder" in name:  # [width, layers, dim]
+                found[name] = Reading(Kind.HIDDEN, trailing(1, 2))
         elif layer == "gating_einsum" and (down := layers.get((module, "linear"))):
             # Gemma 3 stores [2, hidden, width], and earlier ones [2, width, hidden].
             sizes = outline.shapes[down][-2:]

@@ -2,7 +2,7 @@
 
 A `Linear` is `[out, in]`. GPT-2's `Conv1D` is `[in, out]`, though it too is called `weight`. Fused
 experts lie either way (Qwen3-MoE, DeepSeek and Mixtral outputs first; gpt-oss and Llama 4 not),
-which their shapes show.
+which their shapes show. A transposed convolution is `[in, out, *window]`.
 """
 
 import re
@@ -12,7 +12,7 @@ from muon_optax._common.paths import last, parent, sibling
 from muon_optax.layout import names
 from muon_optax.layout.outline import Outline, module_of
 from muon_optax.layout.presets.family import Family, Order
-from muon_optax.layout.rules import Kind, Reading, trailing
+from muon_optax.layout.rules import Kind, Matrix, Reading, trailing
 
 _CONV1D = ("c_attn", "q_attn", "c_proj", "c_fc")
 
@@ -23,6 +23,27 @@ def _rename(path: str, nodes: dict[str, Any]) -> str:
 
 
 def _read(outline: Outline) -> dict[str, Reading]:
+    return _conv1d_layers(outline) | _transposed_convolutions(outline)
+
+
+def _transposed_convolutions(outline: Outline) -> dict[str, Reading]:
+    """Those that say what they are, and those that upsample with an even window.
+
+    They are needed where the bias does not tell: with as many inputs as outputs, or without one.
+    """
+    found = {}
+    for name, shape in outline.shapes.items():
+        if last(name) != "weight" or len(shape) < 3 or outline.depths[name]:
+            continue
+        layer = "".join(names.words(last(names.layer_of(name))))
+        upsamples = re.search("^up$|upsampl|upscal|upconv|resize", layer) and shape[-1] in (2, 4)
+        fits = name not in outline.biases or outline.shapes[outline.biases[name]] == shape[1:2]
+        if fits and (upsamples or re.search("deconv|convtr|transposed?conv", layer)):
+            found[name] = Reading(Kind.HIDDEN, Matrix((0, *range(2, len(shape))), 1))
+    return found
+
+
+def _conv1d_layers(outline: Outline) -> dict[str, Reading]:
     """A GPT-2 block's layers lie as its `c_attn` does, whose longer side is its outputs."""
     blocks = {}
     for name, shape in outline.shapes.items():

@@ -44,6 +44,8 @@ def _read(outline: Outline) -> dict[str, Reading]:
     found = {}
     for name in outline.shapes if ours else outline.orders:
         rank, part = len(outline.layer_shape(name)), outline.part(name)
+        if name.endswith("/o_a_proj/kernel") and rank == 3:  # A matrix for each group of heads.
+            found[name] = Reading(Kind.HIDDEN, trailing(1, 1))
         if last(name) != "kernel" or rank < 3 or part is None:
             continue
         # A leading axis that is not known to be a stack would be taken for the inputs.
