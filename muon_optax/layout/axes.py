@@ -79,7 +79,8 @@ def _feed_forward(outline: Outline, module: str) -> dict[str, bool | None]:
         # Two plain layers that halve their input have the same shapes, stored the other way round.
         gates = "gate" in names.words(ups[0]) or "experts" in names.words(module)
         keeps_width = (rows if outputs_first else columns) in outline.widths(module)
-        return dict.fromkeys(members, outputs_first) if gates or keeps_width else {}
+        is_fused = gates or (keeps_width and rows != columns)
+        return dict.fromkeys(members, outputs_first) if is_fused else {}
     if shapes != {(columns, rows)}:
         return {}
     widths = outline.widths(module) & {rows, columns}
@@ -167,8 +168,10 @@ def _by_width(outline: Outline, name: str) -> Matrix | None:
     """
     module, shape, part = module_of(name), outline.layer_shape(name), outline.part(name)
     asking = outline.playing(module, *names.ASKS)
-    if part is None and any(outline.layer_shape(query) == shape for query in asking):
-        part = Part.QUERY
+    outs = [outline.layer_shape(out) for out in outline.playing(module, Part.OUT)]
+    like_queries = part is None and shape in map(outline.layer_shape, asking)
+    gates_heads = part in (None, Part.UP) and shape[1:] + shape[:1] in outs
+    part = Part.QUERY if like_queries or gates_heads else part
     width = max(outline.widths(module) & set(shape), default=0)
     if part in (None, Part.DOWN) or shape.count(width) != 1:
         return None

@@ -35,7 +35,8 @@ def unsettled_error(kinds: dict[str, Kind], shapes: dict[str, Shape]) -> ValueEr
         "Names and shapes do not settle what these leaves are. For each, see how the model uses "
         "it, and put the reading that matches in the layout, as {pattern: rule}, or in the rules "
         "of mx.layout_of or mx.Preset. Axes that count layers or experts are neither inputs nor "
-        "outputs.\n\n" + "\n\n".join(entries)
+        "outputs. Swap in_axes and out_axes for a leaf that is stored the other way round.\n\n"
+        + "\n\n".join(entries)
     )
 
 
@@ -59,7 +60,7 @@ def _readings(path: str, shape: Shape) -> Iterator[Matrix]:
     for stack in ((), (0,), (1,), (0, 1), (0, 1, 2)):
         axes = [axis for axis in every if axis not in stack]
         cuts = [(axes[:n], axes[n:]) for n in sorted({1, len(axes) - 1}) if 0 < n < len(axes)]
-        if names.suggests_outputs_first(path):
+        if names.suggests_outputs_first(path.removesuffix("/0")):
             cuts = [cut[::-1] for cut in cuts]
         if len(axes) == 3 and shape[axes[1]] == max(shape):  # [heads, width, dim]
             cuts.append(([axes[1]], axes[::2]))
@@ -95,10 +96,13 @@ def warn_of_odd_rules(
         blocks = Blocks.of(path, shape, Matrix(rule.in_axes, rule.out_axes))
         own = Blocks.of(path, shape, reading.matrix) if reading.matrix else None
         if own and own.batch_axes == blocks.batch_axes:
-            continue
+            own = None  # The rule itself may be what has told of these stack axes.
         if _oddity(blocks) or (own and _contradicts(blocks, own)):
-            advice = f"; {_spelled(own.matrix)} gives {own.summary()}" if own else ""
-            lines.append(f"    {path!r} of shape {list(shape)}: {blocks.summary()}{advice}")
+            lines.append(f"    {path!r} of shape {list(shape)}: {blocks.summary()}")
+            if own:
+                lines[-1] += (
+                    f"; {_spelled(Matrix(own.in_axes, own.out_axes))} gives {own.summary()}"
+                )
     if lines:
         more = [f"    and {len(lines) - _MOST_SHOWN} more"] if len(lines) > _MOST_SHOWN else []
         warnings.warn(

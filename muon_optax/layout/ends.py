@@ -40,7 +40,7 @@ def classify(outline: Outline, readings: dict[str, Reading], typed: set[str]) ->
     has_head = any(r.kind in (Kind.HEAD, Kind.HEAD_OR_HIDDEN) for r in readings.values())
     layers = _layers(outline, readings)
     last_layers = _named_last(outline, layers) or ([] if has_head else _dead_end(outline, layers))
-    return marked(dict.fromkeys(last_layers + _twin_heads(outline, readings, layers), Kind.HEAD))
+    return marked(dict.fromkeys(last_layers + _other_heads(outline, readings, layers), Kind.HEAD))
 
 
 def _named_ends(readings: dict[str, Reading]) -> dict[str, Kind]:
@@ -89,11 +89,13 @@ def _tables(outline: Outline, readings: dict[str, Reading], typed: set[str]) -> 
 
     def broadcasts(name: str) -> bool:
         shape = outline.layer_shape(name)
-        if names.is_kernel(name) or names.is_convolution(name) or len(shape) < 3:
+        if names.is_kernel(name) or names.is_convolution(name):
             return False
         part, keys = outline.part(name), (Part.KEY, Part.VALUE, Part.KV, Part.LATENT_KV)
-        asks_alone = part is Part.QUERY and not outline.playing(module_of(name), *keys)
-        return (asks_alone or (shape[0] == 1 and not part)) and shape[-1] in outline.widths(name)
+        asks = names.words(last(name))[-1:] in (("query",), ("queries",))
+        asks_alone = asks and not outline.playing(module_of(name), *keys)
+        leads_with_one = len(shape) > 2 and shape[0] == 1 and not part
+        return (asks_alone or leads_with_one) and shape[-1] in outline.widths(name)
 
     untyped = (n for n in _hidden(readings) if n not in typed and n not in outline.biases)
     return [name for name in untyped if names.is_table(name) or broadcasts(name)]
@@ -175,9 +177,11 @@ def _filters(
     from_images = {c.outputs for c in convolutions if c.inputs <= _IMAGE_CHANNELS}
 
     def opens_list(name: str) -> bool:
-        """Whether it is the only matrix in entry 0 of a list, and in no other list."""
+        """Whether it is the only matrix in entry 0 of a longer list, and is in no other list."""
         entry = re.match(r"[^./]*([./][^./\d]+)*[./]0[./](?=\D*$)", name)
-        return bool(entry and sum(other.startswith(entry[0]) for other in layers) == 1)
+        starts = (entry[0], entry[0][:-2]) if entry else ()
+        counts = [sum(other.startswith(start) for other in layers) for start in starts]
+        return bool(entry) and counts[0] == 1 < counts[1]
 
     def is_first(name: str) -> bool:
         outputs = layers[name].outputs
@@ -216,19 +220,25 @@ def _named_last(outline: Outline, layers: dict[str, _Layer]) -> list[str]:
     dense = [name for name in outside if not layers[name].window]
     found = [n for n in outside if names.is_last(n) and 4 * layers[n].outputs <= layers[n].inputs]
     found = [name for name in found if layers[name].window or layers[name].outputs not in widths]
+    fed = {(module_of(n), c.inputs) for n, c in layers.items() if math.prod(c.window) == 1}
+    found = [n for n in found if not module_of(n) or (module_of(n), layers[n].outputs) not in fed]
     return found + [
         name for name in dense if len(dense) == 1 and last(names.layer_of(name)) == "fc"
     ]
 
 
-def _twin_heads(
+def _other_heads(
     outline: Outline, readings: dict[str, Reading], layers: dict[str, _Layer]
 ) -> list[str]:
-    """Further classifiers, for distillation say: a head's shape, and outputs that nothing takes."""
+    """Classifiers whose outputs nothing takes: the last layer within a head, or a head's twin."""
     heads = {outline.shapes[name] for name, r in readings.items() if r.kind is Kind.HEAD}
     taken = {layer.inputs for layer in layers.values()} | outline.norms.get("", set())
-    twins = (n for n in layers if outline.shapes[n] in heads and n in outline.biases)
-    return [n for n in twins if layers[n].outputs not in taken and not names.is_in_block(n)]
+    return [
+        name
+        for name, layer in layers.items()
+        if name in outline.biases and layer.outputs not in taken and not names.is_in_block(name)
+        if outline.shapes[name] in heads or any(map(names.is_head, modules_around(name)))
+    ]
 
 
 def _dead_end(outline: Outline, layers: dict[str, _Layer]) -> list[str]:

@@ -194,7 +194,7 @@ class Part(enum.Enum):
     TO_LATENT = "w?kv_(a|down)(_proj_with_mqa)?"
     LATENT_KV = "w?kv_(b|up)"
     OUT = "w?o|out(put)?|attention_output|attn_(vec|out)|post|c|proj|dense|linear"
-    UP = "(we_|ffw_)?(up|gate)|gating|gate_up|in(put)?|wi(_[01])?|w(1|3|13)|v1|fc1|linear1(_[01])?|c_fc"
+    UP = "(we_|ffw_)?(up|gate)|gating|gate_up|in(put)?|(wi|linear1)(_[01])?|w1?3|[wv]1|fc1|c_fc"
     DOWN = "(we_|ffw_)?down|wo|out(put)?|w2|fc2|linear2|c"
 
 

@@ -17,8 +17,8 @@ from muon_optax.distributed.orthogonalize import DEFAULT_NEWTON_SCHULZ
 from muon_optax.distributed.placement import Arrays, Placement, put
 from muon_optax.distributed.shards import ShardedBlocks
 from muon_optax.distributed.waves import orthogonalize_leaves
+from muon_optax.layout.blocks import scale_rule
 from muon_optax.layout.routes import Layout
-from muon_optax.layout.scales import scale_rule
 from muon_optax.linalg.newton_schulz import NewtonSchulz
 from muon_optax.linalg.norms import sqrt
 from muon_optax.transforms.chain import (

@@ -13,30 +13,14 @@ from flax import nnx, traverse_util
 
 import muon_optax as mx
 from muon_optax._common.paths import flatten
-from muon_optax.layout.blocks import Blocks
-from muon_optax.layout.routes import resolve
 from tests import truth
+from tests.layout.helpers import matrices, shapes
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
-def matrices(params, layout=None):
-    """For each Muon leaf: how many matrices it holds, their inputs, and their blocks' outputs."""
-    leaves, found = flatten(params), {}
-    for path, route in resolve(leaves, layout).items():
-        if route.matrix:
-            blocks = Blocks.of(path, leaves.values[path].shape, route.matrix)
-            count = int(np.prod([blocks.shape[axis] for axis in blocks.batch_axes]))
-            found[path] = (count, blocks.fan_in, *blocks.fan_outs)
-    return found
-
-
 def decayed(params, layout=None):
     return {path for path, on in flatten(mx.decay_mask(layout)(params)).values.items() if on}
-
-
-def shapes(**leaves):
-    return {k.replace("__", "/"): jax.ShapeDtypeStruct(s, jnp.float32) for k, s in leaves.items()}
 
 
 class LinenBlock(nn.Module):

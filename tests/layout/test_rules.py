@@ -1,10 +1,15 @@
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
+from optax.contrib import MuonDimensionNumbers
 
 import muon_optax as mx
-from tests.truth import normal
+from tests.layout.helpers import matrices, model, trees
+from tests.truth import error, normal
 
 PARAMS = normal(
     {"block": {"qkv": {"kernel": (8, 24), "bias": (24,)}, "up": (8, 16)}, "wte": (9, 8)}
@@ -38,6 +43,63 @@ def test_first_match_wins_and_the_rest_follow_the_policy():
 def test_bad_layouts(layout, message):
     with pytest.raises((ValueError, TypeError), match=message):
         mx.describe(PARAMS, layout)
+
+
+NUMBERS = {
+    "block": {"qkv": {"kernel": MuonDimensionNumbers(1, 0), "bias": None}, "up": None},
+    "wte": MuonDimensionNumbers(),
+}
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        NUMBERS,
+        lambda params: NUMBERS,
+        {"block": {"qkv": mx.Matrix(1, 0), "up": mx.AUX}, "wte": mx.Matrix()},
+        {"*kernel": MuonDimensionNumbers((1,), (0,)), "*up": None, "wte": MuonDimensionNumbers()},
+    ],
+)
+def test_optaxs_trees_prefixes_and_functions_are_layouts(layout):
+    assert matrices(PARAMS, layout) == {"block/qkv/kernel": (1, 24, 8), "wte": (1, 9, 8)}
+
+
+def test_one_rule_is_for_every_matrix_and_a_part_of_a_tree_leaves_the_rest_to_the_policy():
+    assert routes(MuonDimensionNumbers()) == ["block/qkv/kernel", "block/up", "wte"]
+    assert routes({"block": {"up": None}}) == ["block/qkv/kernel"]
+    with pytest.raises(ValueError, match=r"'block/upp', where.*nothing.*block/up"):
+        routes({"block": {"upp": mx.Matrix()}})
+    with pytest.raises(TypeError, match="gives 'muon' for 'block/up'"):
+        mx.muon(0.1, {"block": {"up": "muon"}})
+
+
+def test_a_tree_of_rules_may_be_a_module_or_a_state():
+    linear = jax.eval_shape(lambda: eqx.nn.Linear(4, 6, key=jax.random.key(0)))
+    dense = nnx.state(nnx.eval_shape(lambda: nnx.Linear(6, 4, rngs=nnx.Rngs(0))), nnx.Param)
+    for params in (linear, dense):
+        rules = jax.tree.map(lambda x: MuonDimensionNumbers(1, 0) if x.ndim > 1 else None, params)
+        assert list(matrices(params, rules).values()) == [(1, 4, 6)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_maxtexts_own_dimension_numbers_read_as_the_default_does():
+    def numbers(label):
+        axes = ([a for a, letter in enumerate(label) if letter == side] for side in "io")
+        return None if label == "-" else MuonDimensionNumbers(*map(tuple, axes))
+
+    name = "maxtext_gpt-oss-20b"
+    layout = {path: numbers(label) for path, (_, label) in trees("survey.txt.xz")[name].items()}
+    assert matrices(model(name), layout) == matrices(model(name))
+
+
+def test_dimension_numbers_give_optaxs_update():
+    grads = normal({"q": (6, 3, 2, 4), "o": (2, 3, 4, 6)})
+    numbers = {"q": MuonDimensionNumbers(0, (2, 3)), "o": MuonDimensionNumbers((0, -2), -1)}
+    jordan = mx.NewtonSchulz("jordan", dtype=jnp.float32)
+    ours = mx.muon(1.0, numbers, scale="muon_reference", newton_schulz=jordan)
+    theirs = optax.contrib.muon(1.0, muon_weight_dimension_numbers=numbers)
+    a, b = (jax.jit(tx.update)(grads, tx.init(grads), grads)[0] for tx in (ours, theirs))
+    assert max(error(a[path], b[path]) for path in grads) < 1e-4
 
 
 def test_masked_leaves_count_as_matches():
