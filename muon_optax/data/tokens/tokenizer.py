@@ -140,6 +140,9 @@ class _Tokenizer:
         config = {key: value for key, value in self._config.items() if key not in _OVERRIDES}
         # A model's own class rebuilds the tokenizer from its vocabulary, and would lose the start.
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        # Left to that class, `transformers` 4 would pass token types to a model that has none.
+        config.setdefault("model_input_names", ["input_ids", "attention_mask"])
+        config["clean_up_tokenization_spaces"] = False  # It would change the generated text.
         if templates := [{"name": k, "template": v} for k, v in self.chat_templates.items()]:
             alone = self.chat_templates.keys() == {"default"}
             config["chat_template"] = self.chat_templates["default"] if alone else templates

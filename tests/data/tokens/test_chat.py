@@ -130,6 +130,16 @@ def test_special_tokens_spelled_in_a_message_stay_text(model_tokenizer, name):
         assert said(folder, ids, answers) == TEMPLATES[name][1]
 
 
+def test_a_unigram_vocabulary_does_not_find_them_either(tmp_path):
+    pieces = [("<unk>", 0), ("</s>", 0), *((char, -5) for char in "</s>a")]
+    inner = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 0))
+    inner.add_special_tokens(["<unk>", "</s>"])
+    inner.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content + eos_token }}")
+    ids = load_tokenizer(tmp_path).chat.prompt([{"role": "user", "content": "a</s>é"}])
+    assert ids.tolist() == [6, 2, 3, 4, 5, 0, 1]
+
+
 def test_a_long_chat_is_rendered_a_fixed_number_of_times(model_tokenizer, monkeypatch):
     chat = load_tokenizer(model_tokenizer(chat_template=TEMPLATES["chatml"][0])).chat
     template, sizes = chat._templates["default"], []
@@ -207,6 +217,19 @@ def test_once_saved_transformers_frames_a_prompt_as_training_does(
     assert saved("the user").input_ids == [start, *ours.encode("the user")]
     for key in ("bos_token", "eos_token", "pad_token", "chat_template"):
         assert getattr(saved, key) == original[key]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gpt2"])
+def test_the_frame_and_the_text_hold_beside_each_familys_config(
+    model_tokenizer, theirs, tmp_path, family
+):
+    ours = load_tokenizer(model_tokenizer(clean_up_tokenization_spaces=True))
+    ours.save(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    saved, text = theirs(tmp_path), "the user , it 's"
+    assert list(saved(text)) == ["input_ids", "attention_mask"]
+    assert saved(text).input_ids == [ours.start_id, *ours.encode(text)]
+    assert saved.decode(saved(text).input_ids, skip_special_tokens=True) == text
 
 
 @pytest.mark.parametrize("style", ["bytes", "pieces", None])
