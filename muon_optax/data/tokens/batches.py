@@ -9,12 +9,7 @@ from typing import Annotated, Any, Literal
 import grain
 import jax
 
-from muon_optax._common.checks import (
-    NonNegativeInt,
-    PositiveInt,
-    Range,
-    check,
-)
+from muon_optax._common.checks import NonNegativeInt, PositiveInt, Range, check
 from muon_optax._common.errors import DataError, StateError
 from muon_optax.data.files.catalog import Catalog, Resolver
 from muon_optax.data.recipe import Recipe
@@ -190,7 +185,9 @@ class _BatchIterator(grain.DatasetIterator[dict[str, Any]]):
         readers = json.loads(json.dumps(dict(own), default=vars))
         settings = self._pipeline.settings(self._opened())
         names = [source.name for source in self._pipeline.sources]
-        return make_state(_KIND, settings, step=step, names=names, readers=readers)
+        state = make_state(_KIND, settings, step=step, names=names, readers=readers)
+        resting = self._pipeline.resting
+        return state | {"resting": json.loads(json.dumps(resting))} if resting else state
 
     def set_state(self, state: State) -> None:
         check_header(state, _KIND, "readers")
@@ -203,12 +200,17 @@ class _BatchIterator(grain.DatasetIterator[dict[str, Any]]):
                 f"The state is of {len(saved)} sources, and the recipe has {len(self._resolvers)}."
             )
         shares = check_counts(settings, "shares")[0] if "shares" in settings else None
-        first_rules = "start_id" not in settings
         pipeline = dataclasses.replace(
-            self._asked, inherited_shares=shares, first_rules=first_rules
+            self._asked,
+            inherited_shares=shares,
+            resting=state.get("resting", ()),
+            first_rules="start_id" not in settings,
         )
         catalogs = [r.catalog_for(data) for r, data in zip(self._resolvers, saved, strict=True)]
-        check_settings(settings, pipeline.settings(catalogs))
+        current = pipeline.settings(catalogs)
+        if "chat_template" in settings and not _has_chats(state):
+            settings = settings | {"chat_template": current.get("chat_template")}
+        check_settings(settings, current)
         _check_readers(state["readers"], pipeline.own_readers)
         self._move(pipeline, catalogs, [read_place(state, r) for r in pipeline.own_readers], step)
 
@@ -216,8 +218,9 @@ class _BatchIterator(grain.DatasetIterator[dict[str, Any]]):
         """Begins a new phase, at step 0, after the data that another run has seen.
 
         The recipe, batch size, sequence length and seed may all differ from that run's. A source
-        with the same files and column goes on with exactly the tokens that its epoch had left, and
-        a new source starts at its beginning. A warning names any that cannot keep its place.
+        with the same files and column goes on with exactly the tokens that its epoch had left,
+        even after phases without it, and a new source starts at its beginning. A warning names any
+        that cannot keep its place.
 
         Args:
             state: A training state with all of its readers, as ``merge_states`` gives it.
@@ -251,6 +254,11 @@ class _BatchIterator(grain.DatasetIterator[dict[str, Any]]):
         running, self._running = self._running, None
         if running:
             running.close()
+
+
+def _has_chats(state: State) -> bool:
+    """If not, it resumes with any template: a model's authors often revise theirs."""
+    return any(place.chats for r in state["readers"] for place in read_place(state, r).sources)
 
 
 def _check_readers(saved: State, needed: Sequence[int]) -> None:

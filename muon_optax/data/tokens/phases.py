@@ -3,106 +3,131 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
+from typing import Any
 
+from muon_optax._common.checks import parse
+from muon_optax._common.errors import StateError, TrainError
 from muon_optax.data.files.catalog import Catalog, Resolver
 from muon_optax.data.stream.state import State
 from muon_optax.data.tokens.pipeline import Pipeline, reading_of
-from muon_optax.data.tokens.places import Place, ReaderPlace, read_place
+from muon_optax.data.tokens.places import Place, ReaderPlace, Reading, read_place
 
 _log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Past:
+    """A source as the last phase that read it left it, with a place for each of its shares."""
+
+    name: str | None  # A state of version 1 has no names.
+    settings: dict[str, Any]
+    tokenizer: str
+    chat_template: str | None
+    reading: Reading
+    places: tuple[Place, ...]
 
 
 def carry_over(
     state: State, pipeline: Pipeline, resolvers: Sequence[Resolver]
 ) -> tuple[Pipeline, list[Catalog], list[ReaderPlace]]:
     """The new phase's pipeline and catalogs, and the places at which this host's readers begin."""
-    old, sources = state["settings"], pipeline.sources
-    catalogs, origins = _matched(state, pipeline, resolvers)
-    readers = old["readers"]
-    shares = old.get("shares", readers)
-    places = [read_place(state, reader) for reader in range(readers)]
-
-    def place_of(source: int, share: int) -> Place:
-        return places[share % readers].sources[source * (shares // readers) + share // readers]
-
-    obstacle = None
-    if old["tokenizer"] != pipeline.tokenizer.fingerprint:
-        obstacle = "the tokenizer has changed"
-    elif shares % (pipeline.recipe.readers or shares):
-        obstacle = f"it was dealt to {shares} readers; leave readers unset, or make it a divisor"
-    elif origins and shares != pipeline.readers:
+    catalogs, pasts, resting = _matched(_pasts(state, pipeline), pipeline, resolvers)
+    pipeline = dataclasses.replace(pipeline, resting=list(map(dataclasses.asdict, resting)))
+    dealt = (len(p.places) for p in pasts.values() if p.tokenizer == pipeline.tokenizer.fingerprint)
+    shares = next((n for n in dealt if n % (pipeline.recipe.readers or n) == 0), pipeline.readers)
+    if shares != pipeline.readers:
         pipeline = dataclasses.replace(pipeline, inherited_shares=shares)
-    new = pipeline.settings(catalogs)
-
-    # For each source that stays: how it was read if that has changed, or why it cannot go on.
-    recut, obstacles = {}, {}
-    for number, origin in origins.items():
-        before = reading_of(old, origin, pipeline.tokenizer)
-        now = reading_of(new, number, pipeline.tokenizer)
-        why, has_chats = obstacle, any(place_of(origin, share).chats for share in range(shares))
-        # Packed rows of shards are counted in rows, and all other reading of them in tokens.
-        if (before.packing == "rows") != (now.packing == "rows"):
-            why = why or 'packing has changed to or from "rows"'
-        if has_chats and old["chat_template"] != new["chat_template"]:
-            why = why or "the chat template has changed"
-        if why:
-            obstacles[number] = why
+    settings, places = pipeline.settings(catalogs), {}
+    for number, past in pasts.items():
+        name, now = pipeline.sources[number].name, reading_of(settings, number, pipeline.tokenizer)
+        if why := _obstacle(past, settings, now, shares):
             _log.warning(
                 "%s cannot keep its place, because %s. It starts a new epoch, so data that was "
                 "already trained on will repeat.",
-                *(sources[number].name, why),
+                *(name, why),
             )
+            epoch = max(place.epoch for place in past.places) + 1
+            places[number] = [Place(pipeline.orders[number], epoch)] * shares
             continue
-        _log.info("%s goes on from where the last phase left it.", sources[number].name)
-        if now.holdout > before.holdout:
+        _log.info("%s goes on from where it was left.", name)
+        if now.holdout > past.reading.holdout:
             _log.warning("The holdout has grown, so some of it has already been trained on.")
-        if before != now:
-            recut[number] = before
+        places[number] = [p if now == past.reading else p.recut(past.reading) for p in past.places]
+    return pipeline, catalogs, pipeline.start(places)
 
-    def carried(number: int, share: int) -> Place | None:
-        if number not in origins:
-            return None
-        if number in obstacles:
-            epoch = max(place_of(origins[number], other).epoch for other in range(shares))
-            return Place(pipeline.orders[number], epoch + 1)
-        place = place_of(origins[number], share)
-        return place.recut(recut[number]) if number in recut else place
 
-    return pipeline, catalogs, pipeline.start(carried)
+def _pasts(state: State, pipeline: Pipeline) -> list[_Past]:
+    """The sources of the state's own phase, and then those that have rested since earlier ones."""
+    old = state["settings"]
+    readers = [read_place(state, reader).sources for reader in range(old["readers"])]
+    each = old.get("shares", len(readers)) // len(readers)
+    names = dict(enumerate(state.get("names", ())))
+    try:
+        own = [
+            _Past(
+                names.get(number),
+                settings,
+                old["tokenizer"],
+                old.get("chat_template"),
+                reading_of(old, number, pipeline.tokenizer),
+                tuple(reader[number * each + turn] for turn in range(each) for reader in readers),
+            )
+            for number, settings in enumerate(old["sources"])
+        ]
+        return own + [parse(_Past, saved) for saved in state.get("resting", ())]
+    except (TrainError, IndexError) as error:
+        raise StateError(f"The state is damaged: {error}.") from None
 
 
 def _matched(
-    state: State, pipeline: Pipeline, resolvers: Sequence[Resolver]
-) -> tuple[list[Catalog], dict[int, int]]:
-    """Each source's catalog and, for those that stay, their number in the old recipe.
+    pasts: list[_Past], pipeline: Pipeline, resolvers: Sequence[Resolver]
+) -> tuple[list[Catalog], dict[int, _Past], list[_Past]]:
+    """Each source's catalog, the past of those that have one, and the pasts that are left.
 
-    A source stays if it has the same files, read in the same way, wherever they are now.
+    A past is a source's if it has the same files, read in the same way, wherever they are now.
     """
-    unclaimed = dict(enumerate(state["settings"]["sources"]))
-    catalogs, origins = [], {}
+    left, catalogs, found = list(pasts), [], {}
     for number, (source, resolver) in enumerate(zip(pipeline.sources, resolvers, strict=True)):
-        for origin, saved in unclaimed.items():
-            columns = (saved["column"], saved.get("prompt_column"))
-            if columns == (source.column, source.prompt_column):
+        for past in left:
+            saved = past.settings
+            if (saved["column"], saved.get("prompt_column")) == (
+                source.column,
+                source.prompt_column,
+            ):
                 catalog = resolver.catalog_for(saved["data"])
                 if catalog.describe() == saved["data"]:
-                    origins[number] = origin
-                    del unclaimed[origin]
+                    found[number] = past
+                    left.remove(past)
                     break
         else:
             catalog = resolver.catalog()
         catalogs.append(catalog)
-    names = dict(enumerate(state.get("names", ())))
     for number, source in enumerate(pipeline.sources):
-        if number in origins:
+        if number in found:
             continue
-        # A state of version 1 has no names, so any source that has gone may be this one.
-        if any(names.get(origin, source.name) == source.name for origin in unclaimed):
+        if any(past.name in (source.name, None) for past in left):
             _log.warning(
-                "%s starts at its beginning, because no source of the last phase had the same "
-                "files, format and column. What it shares with one of them will repeat.",
+                "%s starts at its beginning, because no earlier source had the same files, format "
+                "and column. What it shares with one of them will repeat.",
                 source.name,
             )
         else:
             _log.info("%s is new, and starts at its beginning.", source.name)
-    return catalogs, origins
+    return catalogs, found, left
+
+
+def _obstacle(past: _Past, settings: State, now: Reading, shares: int) -> str | None:
+    """Why a source cannot go on from its places under the new settings, if it cannot."""
+    if past.tokenizer != settings["tokenizer"]:
+        return "the tokenizer has changed"
+    if len(past.places) != shares:
+        return (
+            f"it was dealt to {len(past.places)} readers, and this phase has {shares} (leave "
+            "readers unset, or make it a divisor)"
+        )
+    # Packed rows of shards are counted in rows, and all other reading of them in tokens.
+    if (past.reading.packing == "rows") != (now.packing == "rows"):
+        return 'packing has changed to or from "rows"'
+    if past.chat_template != settings["chat_template"] and any(p.chats for p in past.places):
+        return "the chat template has changed"
+    return None

@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,7 @@ class Pipeline:
     Attributes:
         inherited_shares: The number of shares, if an earlier phase fixed it. With fewer readers
             than that, reader ``r`` takes turns among shares ``r``, ``r + R`` and so on.
+        resting: What a state keeps of the sources of earlier phases that this one does not read.
         first_rules: Whether the run began with a state of version 1, and so puts the
             end-of-document token before every document and reads no labels.
     """
@@ -57,6 +58,7 @@ class Pipeline:
     evaluation: bool
     objective: Objective
     inherited_shares: int | None = None
+    resting: Sequence[State] = ()
     first_rules: bool = False
 
     def __post_init__(self) -> None:
@@ -120,13 +122,13 @@ class Pipeline:
             settings["shares"] = self.inherited_shares
         return settings if self.first_rules else settings | framing(self.tokenizer)
 
-    def start(
-        self, carried: Callable[[int, int], Place | None] = lambda source, share: None
-    ) -> list[ReaderPlace]:
-        """This host's readers before their first batch, at the start or where ``carried`` says."""
+    def start(self, carried: Mapping[int, Sequence[Place]] | None = None) -> list[ReaderPlace]:
+        """This host's readers at step 0. ``carried`` has other places, by source and share."""
+        shares = {i: [Place(order)] * self.shares for i, order in enumerate(self.orders)}
+        known = {**shares, **(carried or {})}
 
         def places(reader: int) -> tuple[Place, ...]:
-            return tuple(carried(i, j) or Place(self.orders[i]) for i, j in self.streams(reader))
+            return tuple(known[source][share] for source, share in self.streams(reader))
 
         # Readers start at different points of the mixing pattern, so that each batch is mixed.
         return [ReaderPlace(0, reader, places(reader)) for reader in self.own_readers]
@@ -214,7 +216,7 @@ def reading_of(settings: State, source: int, tokenizer: Tokenizer) -> Reading:
     if settings["evaluation"] and settings["holdout"]:
         tokens = min(tokens, int(settings["holdout"] * _HOLDOUT_SPAN))
     sequences = tokens // (settings.get("shares", settings["readers"]) * settings["seq_len"])
-    scores_all = "start_id" not in settings or settings["mask_rate"] is not None
+    scores_all = "start_id" not in settings or settings.get("mask_rate") is not None
     return Reading(
         settings["seq_len"],
         max(sequences, 1),

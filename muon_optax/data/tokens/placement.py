@@ -6,11 +6,7 @@ from typing import Annotated, Any
 import jax
 import numpy as np
 
-from muon_optax._common.checks import (
-    PositiveInt,
-    Range,
-    check,
-)
+from muon_optax._common.checks import PositiveInt, Range, check
 from muon_optax._common.errors import DataError
 
 

@@ -95,7 +95,7 @@ def order_of(seed: int, source: int) -> tuple[int, ...]:
     return seed, 0, source
 
 
-def read_place(state: State, reader: int) -> ReaderPlace:
+def read_place(state: State, reader: int | str) -> ReaderPlace:
     """A reader's place in a state of any version."""
     saved, settings = state["readers"][str(reader)], state["settings"]
     with damage_reported():

@@ -20,7 +20,7 @@ from muon_optax.data import (
     stdlib_recipe,
     token_batches,
 )
-from muon_optax.data.tokens import pipeline
+from muon_optax.data.tokens import objectives, pipeline
 from tests.data.helpers import (
     EOS,
     MASK,
@@ -229,6 +229,21 @@ def test_masking_has_berts_shares_and_leaves_the_rest_alone(path):
     assert (inputs[chosen] == MASK).mean() == pytest.approx(0.8, abs=0.015)
     assert (inputs == targets)[chosen].mean() == pytest.approx(0.1, abs=0.015)
     assert len({row.tobytes() for row in chosen}) == len(chosen)
+
+
+def test_an_objective_is_one_class_and_its_name(path, monkeypatch):
+    class Backwards(objectives.Causal):
+        def batch(self, causal, keys):
+            return causal | {"inputs": causal["targets"], "targets": causal["inputs"]}
+
+        def settings(self):
+            return super().settings() | {"backwards": True}
+
+    monkeypatch.setitem(objectives.OBJECTIVES, "backwards", Backwards)
+    ours, usual = iter(evaluation(path, objective="backwards")), iter(evaluation(path))
+    np.testing.assert_equal(next(ours)["inputs"], next(usual)["targets"])
+    with pytest.raises(StateError, match="backwards was True"):
+        usual.set_state(ours.get_state())
 
 
 def test_masks_depend_on_seed_and_position_and_not_on_the_text(tmp_path):

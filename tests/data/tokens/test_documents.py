@@ -2,13 +2,14 @@
 
 import collections
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from muon_optax.data import DataError, Recipe, Source, load_tokenizer, token_batches
+from muon_optax.data import DataError, Recipe, Source, StateError, load_tokenizer, token_batches
 from muon_optax.data.tokens import documents, long_text
 from tests.data.helpers import EOS, assert_same, joined, recipe, take, through_json, unpack, write
 from tests.data.tokens.helpers import NumberTokenizer, save_rows, scored, segments
@@ -212,6 +213,22 @@ def test_a_state_tells_whether_chats_were_seen(tmp_path, source, chatml, model_t
     assert "because the chat template has changed" in caplog.text
 
 
+def test_only_a_run_on_chats_must_resume_with_its_template(source, model_tokenizer):
+    one, other = (
+        load_tokenizer(model_tokenizer(chat_template=TEMPLATES[name][0]))
+        for name in ("chatml", "marked")
+    )
+    texts = source([{"text": "the user " * 99}])
+    batches, resumed = everything(texts, one), everything(texts, other)
+    next(batches)
+    resumed.set_state(batches.get_state())
+    assert_same(list(resumed), list(batches))
+    chats = source([{"messages": CHAT}])
+    next(batches := everything(chats, one))
+    with pytest.raises(StateError, match="chat_template was"):
+        everything(chats, other).set_state(batches.get_state())
+
+
 @pytest.fixture
 def short_pieces(monkeypatch):
     monkeypatch.setattr(long_text, "PIECE", 128)
@@ -231,3 +248,20 @@ def test_a_long_text_has_the_same_tokens_in_pieces(model_tokenizer, short_pieces
     assert scored(batch) == expected
     assert len(segments(batch)) == len(texts)
     assert max(sizes) < 512 < min(map(len, texts))
+
+
+@pytest.mark.parametrize(
+    ("row", "count", "most"),
+    [({"input_ids": [257] * 4096}, 1100, 30e6), ({"text": "the user " * 2**20}, 1, 50e6)],
+    ids=["rows of ids", "a long text"],
+)
+def test_memory_does_not_grow_with_rows_or_their_tokens(tmp_path, row, count, most):
+    """A thousand such rows take 130 MB as lists, and the text's tokens 85 MB as arrays."""
+    (tmp_path / "a.jsonl").write_text(f"{json.dumps(row)}\n" * count)
+    batches = everything(Source(tmp_path / "a.jsonl"))
+    tracemalloc.start()
+    try:
+        next(batches)
+        assert tracemalloc.get_traced_memory()[1] < most
+    finally:
+        tracemalloc.stop()

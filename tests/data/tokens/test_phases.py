@@ -97,6 +97,23 @@ def test_another_mixture_keeps_the_place_of_sources_that_stay(tmp_path, caplog):
     assert "WARNING" not in caplog.text
 
 
+def test_a_source_that_sits_out_a_phase_goes_on_when_it_returns(tmp_path, caplog):
+    a, b = (
+        save(tmp_path / x, "text", numbered(400, first=1 + 5000 * i)) for i, x in enumerate("ab")
+    )
+    state, words = None, []
+    for paths, seq_len in [([a], 8), ([b], 5), ([b], 5), ([b, a], 6)]:
+        batches = iterator(recipe(*paths, shuffle_window=200), seq_len=seq_len)
+        if state:
+            batches.continue_from(state)
+            batches.set_state(through_json(batches.get_state()))
+        words += filter(None, scored(joined(take(batches, 20))))
+        state = through_json(batches.get_state())
+        assert len(state.get("resting", ())) == (paths == [b])
+    assert len(set(words)) == len(words)
+    assert "WARNING" not in caplog.text
+
+
 def test_a_phase_that_changes_nothing_has_the_same_sequences(tmp_path):
     data = recipe(save(tmp_path, "text", numbered(200)), shuffle_window=100)
     first, second = iterator(data), iterator(data)
