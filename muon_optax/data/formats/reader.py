@@ -4,6 +4,7 @@ import abc
 import codecs
 import contextlib
 import dataclasses
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, ClassVar, Literal, TypeVar
 
@@ -172,7 +173,8 @@ def extension(name: str) -> str:
     suffixes = name.lower().rpartition("/")[2].split(".")[1:]
     if is_compressed(name):
         suffixes.pop()
-    return suffixes[-1] if suffixes else ""
+    # TFDS numbers its shards after the extension: c4-train.array_record-00000-of-01024.
+    return re.sub(r"(?<=record)-\d+-of-\d+$", "", suffixes[-1]) if suffixes else ""
 
 
 def kind_of(name: str) -> str | None:

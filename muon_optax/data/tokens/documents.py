@@ -56,7 +56,7 @@ class Documents:
         self.catalog.warn_once(f"{self.source.name}: {message}")
 
     def keeps(self, checksum: Any) -> Any:
-        """Whether a document with this CRC-32, or each in an array, is on the wanted side."""
+        """Whether a document with this 32-bit checksum, or each of an array, is wanted."""
         return (checksum < self.reading.holdout * 2**32) == self.held_out
 
     def check_ids(self, low: int, high: int, origin: str) -> None:
@@ -198,7 +198,8 @@ class Documents:
         if not scored[1:].any():
             self.warn("skipping rows with no answer, or no label but -100.")
             return Document((), empty=True)
-        return Document([self._run(ids, scored, self.reading.packing != "split")], len(ids))
+        run = self._run(ids, scored, self.reading.packing != "split")
+        return Document([run], len(ids), labelled=True)
 
     def _run(self, ids: np.ndarray, scored: np.ndarray | None, whole: bool) -> Run:
         run, length = Run.of(ids, scored, whole), self.reading.seq_len

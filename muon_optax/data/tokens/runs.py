@@ -80,6 +80,7 @@ class Document(NamedTuple):
         size: About how many characters or tokens it has.
         replaced: How many of its characters were no valid Unicode.
         empty: Whether it is left out for having nothing to learn from.
+        labelled: Whether it says which of its tokens are scored.
         chat: Whether it teaches a model to end a turn as the chat template does.
     """
 
@@ -87,6 +88,7 @@ class Document(NamedTuple):
     size: int = 0
     replaced: int = 0
     empty: bool = False
+    labelled: bool = False
     chat: bool = False
 
 

@@ -2,6 +2,7 @@
 
 import array
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -29,9 +30,11 @@ class BinShard:
         self._path, self._dtype = path, dtype.newbyteorder("<")
         self._file, self._lengths = _partial(path).open("wb"), array.array("q")
 
-    def add(self, run: Run) -> None:
-        self._file.write(run.targets.astype(self._dtype).data)
-        self._lengths.append(len(run))
+    def add(self, runs: Iterable[Run]) -> int:
+        """Writes a document, and returns the number of its targets."""
+        sizes = (self._file.write(run.targets.astype(self._dtype).data) for run in runs)
+        self._lengths.append(sum(sizes) // self._dtype.itemsize)
+        return self._lengths[-1]
 
     def publish(self) -> None:
         self.close()
@@ -54,12 +57,14 @@ class LabelledShard:
         self._rows: list[dict[str, np.ndarray]] = []
         self._tokens = 0
 
-    def add(self, run: Run) -> None:
+    def add(self, runs: Iterable[Run]) -> int:
+        run = Run.joined(list(runs))
         labels = np.append(IGNORED, np.where(run.marks & SCORED, run.targets, IGNORED))
         self._rows.append({"input_ids": np.append(run.inputs[0], run.targets), "labels": labels})
         self._tokens += len(run)
         if self._tokens >= _GROUP_TOKENS:
             self._flush()
+        return len(run)
 
     def publish(self) -> None:
         self._flush()

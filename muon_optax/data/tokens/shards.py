@@ -6,12 +6,10 @@ decided by the tokens soon after it and by nothing else, so every reader finds t
 wherever it begins: shares meet exactly, and evaluation holds out what training leaves out.
 """
 
-import itertools
 import threading
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from isal import isal_zlib
 
 from muon_optax._common.errors import DataError, StateError
 from muon_optax.data.files.catalog import Catalog
@@ -136,8 +134,7 @@ class ShardFeed:
         firsts, sizes, closes, opens = cuts[:-1], np.diff(cuts), opens[1:], opens[:-1]
         kept = np.ones(len(sizes), bool)
         if self._rules.reading.holdout:
-            data, edges = tokens.astype("<i4", copy=False).data, itertools.pairwise(cuts.tolist())
-            kept = self._rules.keeps(np.array([isal_zlib.crc32(data[a:b]) for a, b in edges]))
+            kept = self._rules.keeps(_checksums(tokens[: cuts[-1]], firsts, sizes))
         # A separator that is stored before a document, or twice, is no target.
         framed = opens & ((tokens[firsts] == self._start) | (tokens[firsts] == self._end))
         live = kept & (sizes > framed)
@@ -160,3 +157,17 @@ class ShardFeed:
         marks = np.full(len(targets), REAL | SCORED, np.uint8)
         marks[begins[(opens | ~np.append(joined, live[:-1]))[live]]] |= START
         return Run(inputs, targets, marks), bool(live[-1])
+
+
+def _checksums(tokens: np.ndarray, firsts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """32 even bits for each piece, which its tokens alone decide. Saved cursors rest on them.
+
+    They are mixed from a few sums and samples of all pieces at once, since a call of CRC-32 for
+    each would take longer than the rest of the pipeline.
+    """
+    sums = np.add.reduceat(tokens, firsts, dtype=tokens.dtype)
+    mixed = np.zeros(len(firsts), np.uint64)
+    for part in (sums, sizes, tokens[firsts], tokens[firsts + sizes // 2]):
+        mixed = (mixed + part.astype(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
+        mixed ^= mixed >> 32
+    return mixed * np.uint64(0x9E3779B97F4A7C15) >> 32

@@ -11,7 +11,7 @@ import dataclasses
 import json
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -34,17 +34,20 @@ from muon_optax.data.stream.state import (
 from muon_optax.data.tokens.documents import Documents
 from muon_optax.data.tokens.pipeline import framing, source_settings
 from muon_optax.data.tokens.places import Reading
-from muon_optax.data.tokens.runs import Document, Run
+from muon_optax.data.tokens.runs import Document
 from muon_optax.data.tokens.shard_files import BinShard, LabelledShard, write_whole
 from muon_optax.data.tokens.shards import holds_shards
 from muon_optax.data.tokens.tokenizer import Tokenizer, load_tokenizer
 
 _KIND, _PROGRESS, _LOCK = "tokenize", ".progress.json", ".lock"
-# About how many characters a thread takes at a time.
-_TASK = 2**17
+# In characters: about what a thread takes at a time, and the most that it tokenizes ahead.
+_TASK, _LONGEST_TASK = 2**17, 2**22
 
 # Is told the bytes of all sources that have been read, their total, and the tokens written.
 Report = Callable[[int, int, int], None]
+
+# A document, the side of the holdout that it is on, and the cursor after it.
+_Item = tuple[Document, int, State]
 
 _log = logging.getLogger(__name__)
 
@@ -61,6 +64,15 @@ def write_shards(
     sources |= {f"eval-{i}": source for i, source in enumerate(recipe.eval)}
     resolvers = {name: Resolver(source, recipe.retry) for name, source in sources.items()}
     holdout, out = 0.0 if recipe.eval else recipe.holdout, out.expanduser().absolute()
+    for source in sources.values():
+        inside = any(
+            out.resolve().is_relative_to(Path(p).expanduser().resolve()) for p in source.paths
+        )
+        if inside and not (source.data_files or source.exclude):
+            raise DataError(
+                f"{out} is inside {source.name}, so the shards would be taken for more of its "
+                "data. Write them elsewhere."
+            )
     with _locked(out):
         state, catalogs = _begin(out, sources, resolvers, tokenizer, holdout)
         jobs = {
@@ -183,12 +195,12 @@ class _Job:
     def _kind(self) -> type[BinShard | LabelledShard]:
         return LabelledShard if self._progress["labelled"] else BinShard
 
-    def _write_shard(self, documents: Iterator[tuple[int, Run, State]], limit: int) -> bool:
+    def _write_shard(self, documents: Iterator[_Item], limit: int) -> bool:
         """Writes the next shard of each side, and returns whether ``documents`` should go on."""
         progress, shards, cursor, more = self._progress, {}, None, False
         with contextlib.ExitStack() as open_files:
-            for side, run, cursor in documents:  # noqa: B007 (the last cursor is kept)
-                if run.whole and not progress["labelled"]:  # A .bin cannot say what is scored.
+            for document, side, cursor in documents:  # noqa: B007 (the last cursor is kept)
+                if document.labelled and not progress["labelled"]:  # A .bin cannot say so.
                     progress.update(cursor=None, shards=0, tokens=0, labelled=True)
                     self.tokens = 0
                     return False
@@ -196,8 +208,7 @@ class _Job:
                     name = f"{self._names[side]}/{progress['shards']:05}{self._kind.suffix}"
                     shards[side] = self._kind(self._out / name, self._sides[side].dtype)
                     open_files.callback(shards[side].close)
-                shards[side].add(run)
-                self.tokens += len(run)
+                self.tokens += shards[side].add(document.runs)
                 if more := self.tokens - progress["tokens"] >= limit:
                     break
             for shard in shards.values():
@@ -206,24 +217,25 @@ class _Job:
         progress["done"] = not more
         return more
 
-    def _documents(self, threads: int, show: Callable[[], None]) -> Any:
-        """Each document's side and tokens, and the cursor after it, tokenized ahead in threads."""
+    def _documents(self, threads: int, show: Callable[[], None]) -> Generator[_Item, None, None]:
+        """The documents that remain, tokenized ahead in threads or, if long, as they are used."""
 
-        def tokenized(task: list[tuple[int, Document, State]]) -> list[tuple[int, Run, State]]:
-            runs = [(side, list(document.runs), cursor) for side, document, cursor in task]
-            return [(side, Run.joined(r, r[0].whole), cursor) for side, r, cursor in runs if r]
+        def tokenized(task: list[_Item]) -> list[_Item]:
+            return [(d._replace(runs=list(d.runs)), side, cursor) for d, side, cursor in task]
 
         with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-            ahead: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
-            for task in self._tasks():
-                ahead.append(pool.submit(tokenized, task))
-                if len(ahead) > 2 * threads:
+            ahead: collections.deque[concurrent.futures.Future[list[_Item]]] = collections.deque()
+            for task, size in self._tasks():
+                if not (long := size > _LONGEST_TASK):
+                    ahead.append(pool.submit(tokenized, task))
+                while len(ahead) > (0 if long else 2 * threads):
                     yield from ahead.popleft().result()
+                yield from task if long else ()
                 show()
             while ahead:
                 yield from ahead.popleft().result()
 
-    def _tasks(self) -> Iterator[list[tuple[int, Document, State]]]:
+    def _tasks(self) -> Iterator[tuple[list[_Item], int]]:
         def convert(row: Row) -> tuple[int, Document | None]:
             kept = self._sides[0](row)
             return (1, self._sides[1](row)) if kept is None else (0, kept)
@@ -234,12 +246,14 @@ class _Job:
             rows.set_state(self._progress["cursor"])
         task, size = [], 0
         for side, document in rows:
-            task.append((side, document, cursor := rows.get_state()))
+            cursor = rows.get_state()
+            if not document.empty:
+                task.append((document, side, cursor))
             if (size := size + document.size + 64) >= _TASK:
                 self.read = sum(sizes[: cursor["shard"]]) + self._store.place()
-                yield task
+                yield task, size
                 task, size = [], 0
-        yield task
+        yield task, size
 
 
 class _Watched:
