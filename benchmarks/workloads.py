@@ -17,3 +17,12 @@ ONE_DEVICE: dict[str, Shapes] = {
     "Per-head blocks": {f"block{i}": (768, 64) for i in range(96)},
     "Small model": transformer(6, 192),
 }
+
+ACCELERATOR: dict[str, Shapes] = {
+    "Llama-8B layer": {"q": (4096, 4096), "k": (4096, 1024), "v": (4096, 1024), "o": (4096, 4096)}
+    | {"gate": (4096, 14336), "up": (4096, 14336), "down": (14336, 4096)},
+    "Square, 4096": dict.fromkeys("ab", (4096, 4096)),
+    "4:1, 2048×8192": dict.fromkeys("abcd", (2048, 8192)),
+    "Per-head, 4096×128": {f"head{i}": (4096, 128) for i in range(32)},
+    "GPT-2 layers": transformer(2, 768),
+}

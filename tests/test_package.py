@@ -11,20 +11,21 @@ import pytest
 import muon_optax as mx
 
 PACKAGE = Path(mx.__file__).parent
-OPTIMIZER = {"muon_optax", "layout", "linalg", "distributed", "transforms"}
+OPTIMIZER = {"muon_optax", "layout", "backends", "linalg", "distributed", "transforms"}
 MAY_IMPORT = {
     "_common": set(),
     "layout": set(),
-    "linalg": set(),
-    "distributed": {"layout", "linalg"},
+    "backends": set(),
+    "linalg": {"backends"},
+    "distributed": {"layout", "backends", "linalg"},
     "transforms": {"layout", "linalg", "distributed"},
     "muon_optax": OPTIMIZER,
     "data": set(),
     "models": {"muon_optax"},
     "train": {"muon_optax", "models", "data"},
-    "cli": {"train", "data"},
+    "cli": {"muon_optax", "backends", "linalg", "models", "train", "data"},
 }
-UNKNOWN_TO = {"linalg": {"optax", "flax"}, "data": {"optax", "flax"}}
+UNKNOWN_TO = {part: {"optax", "flax"} for part in ("backends", "linalg", "data")}
 
 
 def imports(path):

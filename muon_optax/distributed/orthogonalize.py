@@ -28,6 +28,6 @@ def orthogonalize(x: ArrayLike, newton_schulz: NewtonSchulz = DEFAULT_NEWTON_SCH
         raise TypeError(f"orthogonalize takes real floating-point arrays, got {x.dtype}.")
     if x.size == 0:
         return x
-    placement = place({"x": x}, {"x": Matrix()}, None)
+    placement = place({"x": x}, {"x": Matrix()}, None, advise=False)
     [result] = orthogonalize_leaves([x.astype(jnp.float32)], placement, Method(newton_schulz))
     return result.astype(x.dtype)

@@ -1,6 +1,13 @@
-"""Owner-compute: each block goes to one device, is orthogonalized there, and comes back."""
+"""Deals blocks to their owners with one all-to-all, and brings them back with another.
 
-from collections.abc import Callable, Sequence
+Every device cuts its shard of a block into one *parcel* for each device of the block's owner. The
+parcels that arrive are assembled into a matrix whose rows and columns are a shuffled selection of
+the block's. The order does not matter: orthogonalization commutes with permutations.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -8,62 +15,108 @@ import numpy as np
 from jax import lax
 
 from muon_optax.distributed import stacks
-from muon_optax.distributed.stacks import MeshAxes, Tiling
+from muon_optax.distributed.shards import MeshAxes
+from muon_optax.distributed.sharing import Deal
+from muon_optax.distributed.stacks import Tiling
 
 
-def on_owners(
-    fn: Callable[[jax.Array], jax.Array],
-    shards: Sequence[jax.Array],
-    tilings: Sequence[Tiling],
-    spare: MeshAxes,
-) -> list[jax.Array]:
-    """Applies `fn` to whole blocks, with one all-to-all each way for the whole bucket.
+@dataclasses.dataclass(frozen=True)
+class Dealer:
+    """Moves the blocks of one bucket.
 
-    Args:
-        fn: Maps `[blocks, rows, columns]` to the same.
-        shards: This device's parts of some stacks of one bucket.
-        tilings: How each stack is sharded. They may differ, as an MLP's two matrices do.
-        spare: The axes with copies that share the work, at the price of an all-gather.
+    Attributes:
+        deal: Where they go.
+        parcels: The tiling of each stack's parcels. They may differ, as an MLP's two matrices do,
+            but all have as many entries.
     """
-    sharded = tilings[0].bucket.sharded_axes
-    devices, senders = lax.axis_size(spare + sharded), lax.axis_size(sharded)
-    parcel = shards[0].shape[1:]  # All the bucket's shards have as many entries.
-    outgoing = jnp.concatenate([x.reshape(-1, *parcel) for x in shards])
-    outgoing = stacks.own_part(stacks.pad_to_multiple(outgoing, 0, devices), 0, spare)
-    parcels = stacks.exchange(outgoing.reshape(senders, -1, *parcel), sharded, 0, 0)
 
-    # Every device runs the same program, so it assembles its blocks in each way that occurs,
-    # and looks up which way is right.
-    kinds = list(dict.fromkeys(tilings))
-    table = jnp.asarray(np.repeat([kinds.index(t) for t in tilings], [len(x) for x in shards]))
-    own = stacks.own_part(stacks.pad_to_multiple(table, 0, devices), 0, spare + sharded)
+    deal: Deal
+    parcels: tuple[Tiling, ...]
 
-    def choose(versions: list[jax.Array], axis: int) -> jax.Array:
+    @classmethod
+    def of(cls, deal: Deal, tilings: Sequence[Tiling]) -> Self:
+        """The dealer for stacks that are sharded so."""
+        rows, columns = deal.part(tilings)
+
+        def parcel(t: Tiling) -> Tiling:
+            down, across = lax.axis_size(t.row_axes), lax.axis_size(t.column_axes)
+            return dataclasses.replace(t, rows=rows // down, columns=columns // across)
+
+        return cls(deal, tuple(map(parcel, tilings)))
+
+    @property
+    def axes(self) -> MeshAxes:
+        """The mesh axes of the devices that get blocks."""
+        return self.deal.spare + self._senders
+
+    @property
+    def owners(self) -> int:
+        """How many blocks can be worked on at once."""
+        return lax.axis_size(self.axes) // (self.deal.rows * self.deal.columns)
+
+    @property
+    def _senders(self) -> MeshAxes:
+        return self.parcels[0].bucket.sharded_axes
+
+    @property
+    def _kinds(self) -> list[Tiling]:
+        return list(dict.fromkeys(self.parcels))
+
+    def pack(self, shards: Sequence[jax.Array]) -> tuple[jax.Array, np.ndarray]:
+        """All stacks as `[blocks, devices of an owner, *parcel]`, and the kind of each block."""
+        grid, first, packed = (self.deal.rows, self.deal.columns), self.parcels[0], []
+        for x, parcel in zip(shards, self.parcels, strict=True):
+            x = stacks.pad_to_multiple(x, 2, grid[1] * parcel.columns)
+            x = x.reshape(len(x), grid[0], parcel.rows, grid[1], parcel.columns).swapaxes(2, 3)
+            packed.append(x.reshape(len(x), -1, first.rows, first.columns))
+        kinds = [self._kinds.index(parcel) for parcel in self.parcels]
+        return jnp.concatenate(packed), np.repeat(kinds, [len(x) for x in shards])
+
+    def unpack(self, packed: jax.Array, like: Sequence[jax.Array]) -> list[jax.Array]:
+        """The inverse of `pack`."""
+        grid, results = (self.deal.rows, self.deal.columns), []
+        for y, x, parcel in zip(stacks.unstack(packed, like), like, self.parcels, strict=True):
+            y = y.reshape(len(y), *grid, parcel.rows, parcel.columns).swapaxes(2, 3)
+            results.append(y.reshape(*x.shape[:2], -1)[..., : x.shape[2]])
+        return results
+
+    def send(self, packed: jax.Array, kinds: jax.Array) -> jax.Array:
+        """This device's `[blocks, rows, columns]`, from as many packed blocks for each owner."""
+        parcel = packed.shape[2:]
+        outgoing = packed.reshape(self.owners, -1, *packed.shape[1:]).swapaxes(1, 2)
+        outgoing = outgoing.reshape(lax.axis_size(self.axes), -1, *parcel)
+        arrived = stacks.exchange(stacks.own_part(outgoing, 0, self.deal.spare), self._senders)
+        return self._choose([self._assemble(arrived, kind) for kind in self._kinds], kinds, 0)
+
+    def fetch(self, blocks: jax.Array, kinds: jax.Array) -> jax.Array:
+        """The inverse of `send`."""
+        parcel = self.parcels[0].rows, self.parcels[0].columns
+        versions = [
+            self._take_apart(blocks, k).reshape(-1, len(blocks), *parcel) for k in self._kinds
+        ]
+        returned = stacks.exchange(self._choose(versions, kinds, 1), self._senders)
+        returned = stacks.all_parts(returned, 0, self.deal.spare)
+        returned = returned.reshape(self.owners, -1, len(blocks), *parcel).swapaxes(1, 2)
+        return returned.reshape(self.owners * len(blocks), -1, *parcel)
+
+    def _choose(self, versions: list[jax.Array], kinds: jax.Array, axis: int) -> jax.Array:
+        """Every device runs one program, so it makes each version that occurs, and picks one."""
         if len(versions) == 1:
             return versions[0]
+        owner = lax.axis_index(self.axes) // (self.deal.rows * self.deal.columns)
+        own = kinds.reshape(self.owners, -1)[owner]
         return lax.select_n(lax.broadcast_in_dim(own, versions[0].shape, (axis,)), *versions)
 
-    blocks = fn(choose([_assemble(parcels, kind, sharded) for kind in kinds], 0))
-    parcels = choose([_take_apart(blocks, k, sharded).reshape(parcels.shape) for k in kinds], 1)
+    def _order(self, kind: Tiling) -> list[int]:
+        """The transposition from `[*senders, blocks, rows, columns]` to a matrix's order."""
+        n, index = len(self._senders), self._senders.index
+        return [n, *map(index, kind.row_axes), n + 1, *map(index, kind.column_axes), n + 2]
 
-    incoming = stacks.exchange(parcels, sharded, 0, 0).reshape(-1, *parcel)
-    results = stacks.unstack(stacks.all_parts(incoming, 0, spare), shards)
-    return [y.reshape(x.shape) for x, y in zip(shards, results, strict=True)]
+    def _assemble(self, parcels: jax.Array, kind: Tiling) -> jax.Array:
+        grid = parcels.reshape(*map(lax.axis_size, self._senders), -1, kind.rows, kind.columns)
+        return grid.transpose(self._order(kind)).reshape(-1, *kind.shape)
 
-
-def _order(tiling: Tiling, sharded: MeshAxes) -> list[int]:
-    """The transposition from `[*senders, blocks, rows, columns]` to a whole block's order."""
-    n = len(sharded)
-    rows, columns = map(sharded.index, tiling.row_axes), map(sharded.index, tiling.column_axes)
-    return [n, *rows, n + 1, *columns, n + 2]
-
-
-def _assemble(parcels: jax.Array, tiling: Tiling, sharded: MeshAxes) -> jax.Array:
-    grid = parcels.reshape(*map(lax.axis_size, sharded), -1, tiling.rows, tiling.columns)
-    return grid.transpose(_order(tiling, sharded)).reshape(-1, *tiling.shape)
-
-
-def _take_apart(blocks: jax.Array, tiling: Tiling, sharded: MeshAxes) -> jax.Array:
-    order = _order(tiling, sharded)
-    grid = (*map(lax.axis_size, sharded), len(blocks), tiling.rows, tiling.columns)
-    return blocks.reshape([grid[axis] for axis in order]).transpose(np.argsort(order))
+    def _take_apart(self, blocks: jax.Array, kind: Tiling) -> jax.Array:
+        order = self._order(kind)
+        grid = (*map(lax.axis_size, self._senders), len(blocks), kind.rows, kind.columns)
+        return blocks.reshape([grid[axis] for axis in order]).transpose(np.argsort(order))

@@ -1,15 +1,17 @@
 """Finds out how leaves lie on a mesh, and runs code on their shards."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from muon_optax._common.paths import PyTree, flatten
+from muon_optax._common.paths import PyTree, flatten, parent
 from muon_optax.distributed.shards import MeshAxes, ShardedBlocks, Spec
 from muon_optax.layout.blocks import Blocks
 from muon_optax.layout.rules import Matrix
@@ -66,10 +68,15 @@ class Placement:
         ]
 
 
-def place(values: dict[str, Any], matrices: dict[str, Matrix], shardings: PyTree) -> Placement:
-    """Locates the Muon leaves, from their types and from the user's `shardings`."""
+def place(
+    values: dict[str, Any], matrices: dict[str, Matrix], shardings: PyTree, advise: bool = True
+) -> Placement:
+    """Locates the Muon leaves, from their types and from the user's `shardings`.
+
+    `advise` is whether the caller takes `shardings=`, so that a warning may ask for it.
+    """
     types = {path: jax.typeof(values[path]) for path in matrices}
-    given = named_shardings(shardings, list(matrices))
+    given = named_shardings(shardings, {path: values[path] for path in matrices})
     meshes = [jax.sharding.get_abstract_mesh(), *(t.sharding.mesh for t in types.values())]
     mesh: Mesh | AbstractMesh = next((m for m in meshes if not m.empty), meshes[0])
     manual = tuple(mesh.manual_axes)
@@ -87,6 +94,8 @@ def place(values: dict[str, Any], matrices: dict[str, Matrix], shardings: PyTree
             "and pass shardings=. If they are replicated, pass shardings= to say so.",
             stacklevel=2,
         )
+    if matrices and opaque and not given and advise:
+        _advise_shardings()
     blocks, specs = [], []
     for path, t in types.items():
         stated = given[path].spec if given else PartitionSpec()
@@ -103,12 +112,25 @@ def place(values: dict[str, Any], matrices: dict[str, Matrix], shardings: PyTree
     return Placement(tuple(blocks), usable + taken, opaque, mesh if enter else None, tuple(specs))
 
 
+@functools.cache
+def _advise_shardings() -> None:
+    warnings.warn(
+        "Muon runs on several devices under Auto mesh axes, where it cannot see how the weights "
+        "are sharded. The updates are right, but it leaves each matrix to the compiler, and so "
+        "may move 36 times the bytes. Pass shardings= to the optimizer: the weights' "
+        "NamedShardings, or their PartitionSpecs under jax.set_mesh.",
+        stacklevel=3,
+    )
+
+
 def put(values: dict[str, jax.Array], shardings: PyTree) -> dict[str, jax.Array]:
     """Puts new state where the user's `shardings` say. Inside `shard_map` it is there already."""
     if jax.sharding.get_abstract_mesh().manual_axes:
         return values
-    given = named_shardings(shardings, list(values))
-    return {path: jax.device_put(x, given[path]) if given else x for path, x in values.items()}
+    given = named_shardings(shardings, values)
+    # A bare spec finds the devices of the mesh that is set, which an abstract mesh lacks.
+    places = {p: s if isinstance(s.mesh, Mesh) else s.spec for p, s in given.items()}
+    return {path: jax.device_put(x, places[path]) if given else x for path, x in values.items()}
 
 
 def check_shards(values: dict[str, Any], given: dict[str, NamedSharding]) -> None:
@@ -121,15 +143,53 @@ def check_shards(values: dict[str, Any], given: dict[str, NamedSharding]) -> Non
         )
 
 
-def named_shardings(shardings: PyTree, paths: list[str]) -> dict[str, NamedSharding]:
-    """The user's shardings of some leaves, checked; empty if there are none."""
-    given = {} if shardings is None else flatten(shardings).pick(paths, "shardings")
-    for path, sharding in given.items():
-        if not isinstance(sharding, NamedSharding):
-            raise TypeError(f"shardings must hold NamedShardings; {path!r} has {sharding!r}.")
-        if sharding.mesh != given[paths[0]].mesh:
-            raise ValueError(f"shardings puts {paths[0]!r} and {path!r} on different meshes.")
+def named_shardings(shardings: PyTree, values: dict[str, Any]) -> dict[str, NamedSharding]:
+    """The user's sharding of each of some leaves, checked; empty if there are none.
+
+    As in `jax.jit`, one entry may stand for a whole subtree, and a `PartitionSpec` is taken on
+    the mesh that is set.
+    """
+    entries = {} if shardings is None else flatten(shardings).values
+    if entries and all(isinstance(s, SingleDeviceSharding) for s in entries.values()):
+        return {}
+    named = (s.mesh for s in entries.values() if isinstance(s, NamedSharding))
+    mesh = next(named, jax.sharding.get_abstract_mesh())
+    given: dict[str, NamedSharding] = {}
+    for path, value in values.items() if shardings is not None else ():
+        key = path
+        while key and key not in entries:
+            key = parent(key)
+        if key not in entries:
+            raise ValueError(
+                f"shardings has no entry for leaf {path!r}. It must be a tree like the "
+                "parameters, or a prefix of it; PartitionSpec() stands for replicated."
+            )
+        given[path] = _named(entries[key], mesh, path, jnp.ndim(value))
+        if given[path].mesh != given[first := next(iter(given))].mesh:
+            raise ValueError(f"shardings puts {first!r} and {path!r} on different meshes.")
     return given
+
+
+def _named(entry: Any, mesh: Mesh | AbstractMesh, path: str, ndim: int) -> NamedSharding:
+    if isinstance(entry, PartitionSpec):
+        if mesh.empty:
+            raise TypeError(
+                f"shardings gives {entry} for {path!r}, but no mesh is set. Call the optimizer "
+                "under jax.set_mesh(mesh), or pass NamedShardings."
+            )
+        entry = NamedSharding(mesh, entry)
+    if not isinstance(entry, NamedSharding):
+        raise TypeError(
+            f"shardings must hold NamedShardings or PartitionSpecs; {path!r} has {entry!r}."
+        )
+    if any(entry.spec[ndim:]):
+        raise ValueError(
+            f"shardings gives {entry.spec} for {path!r}, which has only {ndim} axes. Give that "
+            "leaf an entry of its own."
+        )
+    return NamedSharding(
+        entry.mesh, PartitionSpec(*entry.spec[:ndim]), memory_kind=entry.memory_kind
+    )
 
 
 def _spec(spec: PartitionSpec, ndim: int, axes: MeshAxes) -> Spec:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -42,6 +42,12 @@ class Tiling:
     def turned(self) -> "Tiling":
         """The tiling of the transposed blocks."""
         return Tiling(self.columns, self.rows, self.column_axes, self.row_axes, self.spare_axes)
+
+    @property
+    def turns(self) -> bool:
+        """Whether to transpose: if tall, or if square and sharded more finely along its rows."""
+        rows, columns = self.shape
+        return rows > columns or (rows == columns and self.rows < self.columns)
 
     @property
     def bucket(self) -> "Bucket":
@@ -108,6 +114,28 @@ def _starts(parts: Sequence[jax.Array], source: jax.Array) -> list[Any]:
     return starts
 
 
+def in_waves(fn: Callable[[Any, jax.Array], jax.Array], x: jax.Array, size: int) -> jax.Array:
+    """Applies `fn(index, wave)` to `size` entries of a stack at a time, in one loop.
+
+    In place: on a CPU, the page faults of a second buffer cost as much as several products.
+    """
+    count, x = len(x), pad_to_multiple(x, 0, size)
+    if count <= size:
+        return fn(0, x)[:count]
+
+    def wave(i: jax.Array, x: jax.Array) -> jax.Array:
+        done = fn(i, lax.dynamic_slice_in_dim(x, i * size, size, allow_negative_indices=False))
+        return lax.dynamic_update_slice_in_dim(x, done, i * size, 0, allow_negative_indices=False)
+
+    return lax.fori_loop(0, len(x) // size, wave, x)[:count]
+
+
+def wave_size(count: int, most: int) -> int:
+    """How many of `count` blocks to take at a time: near `most`, with the least padding."""
+    most = max(1, min(most, count))
+    return min(range(most, most // 2, -1), key=lambda size: -count % size)
+
+
 def never(x: jax.Array) -> jax.Array:
     """False; but the compiler cannot tell, and so must wait for `x` to find out."""
     return jnp.abs(x[(0,) * x.ndim]) < -1
@@ -116,7 +144,7 @@ def never(x: jax.Array) -> jax.Array:
 def pad_to_multiple(x: jax.Array, axis: int, multiple: int) -> jax.Array:
     """Appends zeros along an axis."""
     widths = [(0, -size % multiple if i == axis else 0) for i, size in enumerate(x.shape)]
-    return jnp.pad(x, widths)
+    return jnp.pad(x, widths) if x.shape[axis] % multiple else x
 
 
 def own_part(x: jax.Array, axis: int, over: MeshAxes) -> jax.Array:
@@ -132,6 +160,6 @@ def all_parts(x: jax.Array, axis: int, over: MeshAxes) -> jax.Array:
     return lax.all_gather(x, over, axis=axis, tiled=True, to="invarying") if over else x
 
 
-def exchange(x: jax.Array, over: MeshAxes, split: int, concatenate: int) -> jax.Array:
-    """One all-to-all over several mesh axes jointly."""
-    return lax.all_to_all(x, over, split, concatenate, tiled=True) if over else x
+def exchange(x: jax.Array, over: MeshAxes) -> jax.Array:
+    """Sends `x[i]` to the i-th device along several mesh axes jointly."""
+    return lax.all_to_all(x, over, 0, 0, tiled=True) if over else x

@@ -1,76 +1,67 @@
-"""Orthogonalizes every block of many leaves, in waves that bound temporary memory."""
+"""Orthogonalizes every block of many leaves, a batch of leaves at a time to bound memory.
 
-import collections
+This is the way in: leaves go down as values, and come back as values.
+
+    orthogonalize_leaves   enters the mesh, and puts the leaves into batches
+    cutting.Cutter         cuts a leaf's shard into stacks of blocks
+    buckets                groups like blocks; `sharing` says who works on each, `owners` moves it
+    linalg.iteration       iterates, with the products of a backend
+
+Within a batch, the blocks go in waves through a loop, so a scanned leaf is compiled once.
+"""
+
 import dataclasses
 import functools
-import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from muon_optax.distributed.buckets import Method, orthogonalize_stacks
+from muon_optax.backends.choice import backend_for
+from muon_optax.distributed.buckets import Method, indices_by, orthogonalize_stacks, storage_dtype
 from muon_optax.distributed.cutting import Cutter
-from muon_optax.distributed.placement import Placement
-from muon_optax.distributed.stacks import MeshAxes, Tiling, never, unstack
+from muon_optax.distributed.placement import Arrays, Placement
+from muon_optax.distributed.shards import MeshAxes
+from muon_optax.distributed.stacks import Tiling, never, unstack
 
-
-class _Span(NamedTuple):
-    """Some consecutive matrices of one leaf."""
-
-    leaf: int
-    start: int
-    stop: int
+# Scanned leaves too large for the cap go this many to a batch, as an MLP's three do. A batch
+# holds a copy of its leaves, but more blocks fill more devices, and share one compiled loop.
+_STACKED_LEAVES = 3
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def orthogonalize_leaves(
-    leaves: list[jax.Array], placement: Placement, method: Method
-) -> list[jax.Array]:
+def orthogonalize_leaves(leaves: Arrays, placement: Placement, method: Method) -> Arrays:
     """Orthogonalizes every block of some float32 leaves, wherever `placement` says they lie."""
-    on_shards = functools.partial(_orthogonalize_shards, placement=placement, method=method)
-    return placement.run(lambda shards: [on_shards(shards)], leaves, like=[leaves])[0]
-
-
-def _orthogonalize_shards(
-    shards: list[jax.Array], placement: Placement, method: Method
-) -> list[jax.Array]:
     method = dataclasses.replace(method, opaque=placement.opaque)
-    cutters = [Cutter.of(blocks) for blocks in placement.blocks]
-    matrices = [cutter.to_matrices(x) for cutter, x in zip(cutters, shards, strict=True)]
-    if placement.opaque:  # Stacking leaves whose shardings are unknown could gather them all.
-        results = [
-            _wave([x], [cutter], placement.axes, method)[0]
-            for x, cutter in zip(matrices, cutters, strict=True)
-        ]
+    on_shards = functools.partial(_on_shards, placement=placement, method=method)
+    return placement.run(on_shards, leaves, like=[leaves])[0]
+
+
+def _on_shards(shards: Arrays, placement: Placement, method: Method) -> list[Arrays]:
+    cutters, cap = [Cutter.of(blocks) for blocks in placement.blocks], method.options.bucket_bytes
+    if method.opaque:  # Stacking leaves whose shardings are unknown could gather them all.
+        batches = [([leaf], 0) for leaf in range(len(shards))]
     else:
-        results = _in_waves(matrices, cutters, placement.axes, method)
-    return [cutter.from_matrices(x) for cutter, x in zip(cutters, results, strict=True)]
-
-
-def _in_waves(
-    matrices: list[jax.Array], cutters: list[Cutter], axes: MeshAxes, method: Method
-) -> list[jax.Array]:
-    results = [jnp.zeros_like(x) for x in matrices]
-    gates: dict[frozenset[str], _Gate] = collections.defaultdict(_Gate)
-    for spans, size in _waves(cutters, axes, method.options.bucket_bytes):
-        inputs = [matrices[leaf][start:stop] for leaf, start, stop in spans]
+        batches = list(_batches(cutters, placement.axes, cap))
+    gates: dict[frozenset[str], _Gate] = {}
+    results: dict[int, jax.Array] = {}
+    for leaves, size in batches:
+        inputs = [shards[leaf] for leaf in leaves]
         # Inside a user's shard_map, a value may only depend on others that vary as it does.
-        gate = gates[jax.typeof(inputs[0]).manual_axis_type.varying]
-        inputs = gate.admit(inputs, size, method.options.bucket_bytes)
-        outputs = _wave(inputs, [cutters[span.leaf] for span in spans], axes, method)
+        gate = gates.setdefault(jax.typeof(inputs[0]).manual_axis_type.varying, _Gate())
+        own = tuple(cutters[leaf] for leaf in leaves)
+        outputs = _batch(inputs, gate.admit(size, cap), own, placement.axes, method)
         gate.running.append(outputs[0])
-        for span, output in zip(spans, outputs, strict=True):
-            results[span.leaf] = results[span.leaf].at[span.start : span.stop].set(output)
-    return results
+        results.update(zip(leaves, outputs, strict=True))
+    return [[results[leaf] for leaf in range(len(shards))]]
 
 
 @dataclasses.dataclass
 class _Gate:
-    """Holds a wave back until earlier ones are done, once they fill the cap.
+    """Holds a batch back until earlier ones are done, once they fill the cap.
 
-    XLA would otherwise start every wave at once, and it drops optimization barriers before it
+    XLA would otherwise start every batch at once, and it drops optimization barriers before it
     schedules for the CPU. So the wait is a real dependency, on a condition that never holds.
     """
 
@@ -78,12 +69,13 @@ class _Gate:
     held: int = 0
     closed: jax.Array | None = None
 
-    def admit(self, inputs: list[jax.Array], size: int, cap: int) -> list[jax.Array]:
+    def admit(self, size: int, cap: int) -> jax.Array | None:
+        """What a batch of `size` bytes must wait for, if anything."""
         if self.running and self.held + size > cap:
             self.closed = jnp.stack([never(x) for x in self.running]).any()
             self.running, self.held = [], 0
         self.held += size
-        return inputs if self.closed is None else [jnp.where(self.closed, 0, x) for x in inputs]
+        return self.closed
 
 
 def _tilings(cutter: Cutter, axes: MeshAxes) -> list[Tiling]:
@@ -96,57 +88,79 @@ def _tilings(cutter: Cutter, axes: MeshAxes) -> list[Tiling]:
     ]
 
 
-def _waves(cutters: list[Cutter], axes: MeshAxes, cap: int) -> Iterator[tuple[list[_Span], int]]:
-    """Deals matrices into waves, each with its size in bytes a device.
+def _batches(cutters: list[Cutter], axes: MeshAxes, cap: int) -> Iterator[tuple[list[int], int]]:
+    """Puts leaves into batches, each with its size in bytes a device.
 
-    Leaves whose largest blocks share a bucket go together. A wave has as many blocks for every
+    Leaves whose largest blocks share a bucket go together. A batch has as many blocks for every
     device as fit the cap, and at least one.
     """
-    groups = collections.defaultdict(list)
-    # Like leaves are kept side by side, so that most waves have code for one kind only.
-    kinds = list(dict.fromkeys(cutters))
-    for leaf, cutter in sorted(enumerate(cutters), key=lambda pair: kinds.index(pair[1])):
+    groups: dict[tuple, list[tuple[int, int, int]]] = {}
+    # Like leaves are kept side by side, so that most batches have code for one kind only.
+    for cutter, leaves in indices_by(cutters).items():
         buckets = [tiling.bucket for tiling in _tilings(cutter, axes)]
         main = max(buckets, key=lambda bucket: bucket.rows * bucket.columns)
         pairs = list(zip(cutter.shapes, buckets, strict=True))
         blocks = sum(shape[0] for shape, bucket in pairs if bucket == main)
         size = sum(4 * shape[0] * bucket.rows * bucket.columns for shape, bucket in pairs)
-        groups[main, cutter.blocks.mesh_axes(cutter.blocks.batch_axes), cutter.spare_axes].append(
-            (leaf, blocks, size // blocks)
-        )
+        key = main, cutter.blocks.mesh_axes(cutter.blocks.batch_axes), cutter.spare_axes
+        members = [(leaf, cutter.count * blocks, size // blocks) for leaf in leaves]
+        groups.setdefault(key, []).extend(members)
 
     for (bucket, *_), members in groups.items():
         block_bytes = max(size for _, _, size in members)
-        quota = bucket.devices * max(1, cap // block_bytes)
-        spans: list[_Span] = []
+        stacked = [blocks for leaf, blocks, _ in members if cutters[leaf].count > 1]
+        fitting = bucket.devices * max(1, cap // block_bytes)
+        quota = max(fitting, _STACKED_LEAVES * max(stacked, default=0))
+        batch: list[int] = []
         used = 0
         for leaf, blocks, _ in members:
-            start = 0
-            while start < cutters[leaf].count:
-                if spans and used + blocks > quota:
-                    yield spans, math.ceil(used / bucket.devices) * block_bytes
-                    spans, used = [], 0
-                stop = min(cutters[leaf].count, start + max(1, (quota - used) // blocks))
-                spans.append(_Span(leaf, start, stop))
-                used, start = used + (stop - start) * blocks, stop
-        yield spans, math.ceil(used / bucket.devices) * block_bytes
+            if batch and used + blocks > quota:
+                yield batch, -(-used // bucket.devices) * block_bytes
+                batch, used = [], 0
+            batch.append(leaf)
+            used += blocks
+        yield batch, -(-used // bucket.devices) * block_bytes
 
 
-def _wave(
-    matrices: list[jax.Array], cutters: list[Cutter], axes: MeshAxes, method: Method
-) -> list[jax.Array]:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _batch(
+    shards: Arrays,
+    closed: jax.Array | None,
+    cutters: tuple[Cutter, ...],
+    axes: MeshAxes,
+    method: Method,
+) -> Arrays:
+    """Traces a batch for each platform. Only the one that is compiled for is lowered."""
+    if closed is not None:
+        shards = [jnp.where(closed, 0, x) for x in shards]
+    matrices = [cutter.to_matrices(x) for cutter, x in zip(cutters, shards, strict=True)]
+    cpu, tpu, gpu = (
+        functools.partial(_cut_and_join, cutters, axes, method, platform)
+        for platform in ("cpu", "tpu", "gpu")
+    )
+    done = lax.platform_dependent(matrices, cpu=cpu, tpu=tpu, default=gpu)
+    return [cutter.from_matrices(x) for cutter, x in zip(cutters, done, strict=True)]
+
+
+def _cut_and_join(
+    cutters: tuple[Cutter, ...], axes: MeshAxes, method: Method, platform: str, matrices: Arrays
+) -> Arrays:
     """Cuts, orthogonalizes and joins. Like leaves whose cut communicates are cut together."""
-    groups = collections.defaultdict(list)
-    for index, cutter in enumerate(cutters):
-        groups[cutter if cutter.crosses else index].append(index)
+    backend = backend_for(method.options.plan, method.options.symmetric, platform)
+    if method.opaque:
+        backend = dataclasses.replace(backend, tile=None, kernel=None, loops=False)
+    groups = list(indices_by([c if c.crosses else i for i, c in enumerate(cutters)]).values())
     stacks, tilings = [], []
-    for indices in groups.values():
-        stacks += cutters[indices[0]].cut(jnp.concatenate([matrices[i] for i in indices]))
-        tilings += _tilings(cutters[indices[0]], axes)
-    done = iter(orthogonalize_stacks(stacks, tilings, method))
+    for indices in groups:
+        own = _tilings(cutters[indices[0]], axes)
+        dtype = storage_dtype(min(tiling.bucket.rows for tiling in own), method, backend)
+        together = jnp.concatenate([matrices[i] for i in indices]).astype(dtype)
+        stacks += cutters[indices[0]].cut(together)
+        tilings += own
+    done = iter(orthogonalize_stacks(stacks, tilings, method, backend))
     results: dict[int, jax.Array] = {}
-    for indices in groups.values():
+    for indices in groups:
         cutter = cutters[indices[0]]
         joined = cutter.join([next(done) for _ in cutter.shapes])
         results.update(zip(indices, unstack(joined, [matrices[i] for i in indices]), strict=True))
-    return [results[index] for index in range(len(matrices))]
+    return [results[index].astype(x.dtype) for index, x in enumerate(matrices)]

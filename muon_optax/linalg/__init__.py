@@ -1,1 +1,1 @@
-"""Newton-Schulz, its fast paths, and its distribution over a mesh. Arrays only: no names."""
+"""Newton-Schulz on one block. Start at `plain_newton_schulz`, in newton_schulz.py."""

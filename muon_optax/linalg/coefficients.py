@@ -1,10 +1,41 @@
-"""The published coefficient sets: (a, b, c) of the polynomial ax + bx³ + cx⁵, by step."""
+"""The published schedules: (a, b, c) of the polynomial ax + bx³ + cx⁵, step by step."""
+
+import dataclasses
 
 Triple = tuple[float, float, float]
 
-# Amsel et al., "The Polar Express". Its polynomials are tight, so rounding
-# could carry a singular value out of their range; the safety factor keeps it inside.
-POLAR_EXPRESS_SAFETY = 1.01
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """A list of polynomials.
+
+    Attributes:
+        triples: The coefficients of each step. Further steps repeat the last.
+        steps: How many steps its authors take.
+        safety: The multiple of its Frobenius norm that a block is divided by.
+        tight: Whether each polynomial shoots up just past the largest value that the one before
+            can give, so that a run in half precision needs a margin after it.
+        half_runs: The half precisions in which runs of its steps on the Gram matrix are as
+            accurate as single bfloat16 steps.
+    """
+
+    triples: tuple[Triple, ...]
+    steps: int = 5
+    safety: float = 1.0
+    tight: bool = False
+    half_runs: tuple[str, ...] = ()
+
+
+_BOTH = ("bfloat16", "float16")
+
+
+def damped(triple: Triple, by: float) -> Triple:
+    """A polynomial p(x) as p(x / by), which takes singular values up to `by` times larger."""
+    a, b, c = triple
+    return a / by, b / by**3, c / by**5
+
+
+_JORDAN = (3.4445, -4.7750, 2.0315)
 _POLAR_EXPRESS = (
     (8.28721201814563, -23.595886519098837, 17.300387312530933),
     (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
@@ -15,21 +46,38 @@ _POLAR_EXPRESS = (
     (1.875001480853448, -1.250001645399949, 0.3750001645474248),
 )
 
-
-def _damped(a: float, b: float, c: float) -> Triple:
-    return a / POLAR_EXPRESS_SAFETY, b / POLAR_EXPRESS_SAFETY**3, c / POLAR_EXPRESS_SAFETY**5
-
-
-COEFFICIENTS: dict[str, tuple[Triple, ...]] = {
-    "polar_express": (*(_damped(*triple) for triple in _POLAR_EXPRESS), (1.875, -1.25, 0.375)),
-    # Keller Jordan's original.
-    "jordan": ((3.4445, -4.7750, 2.0315),),
-    # Jiacheng You's five steps.
-    "you": (
-        (4.0848, -6.8946, 2.9270),
-        (3.9505, -6.3029, 2.6377),
-        (3.7418, -5.5913, 2.3037),
-        (2.8769, -3.1427, 1.2046),
-        (2.8366, -3.0525, 1.2012),
+SCHEDULES = {
+    # Amsel et al., "The Polar Express", with their safety factor: the polynomials are tight.
+    "polar_express": Schedule(
+        (*(damped(triple, 1.01) for triple in _POLAR_EXPRESS), (1.875, -1.25, 0.375)),
+        safety=1.01,
+        tight=True,
+        half_runs=_BOTH,
     ),
+    # Keller Jordan's original.
+    "jordan": Schedule((_JORDAN,), half_runs=_BOTH),
+    # Jiacheng You's five steps.
+    "you": Schedule(
+        (
+            (4.0848, -6.8946, 2.9270),
+            (3.9505, -6.3029, 2.6377),
+            (3.7418, -5.5913, 2.3037),
+            (2.8769, -3.1427, 1.2046),
+            (2.8366, -3.0525, 1.2012),
+        ),
+        half_runs=("float16",),
+    ),
+    # arXiv 2606.00371. Two products a step instead of three; singular values reach 1.30.
+    "cubic": Schedule(
+        (
+            (3.3656576, -3.3420992, 0.0),
+            (2.5744352, -1.4957376, 0.0),
+            (2.5368962, -1.4312570, 0.0),
+            (2.4418906, -1.2764040, 0.0),
+            (2.2230472, -0.9630650, 0.0),
+        ),
+        half_runs=_BOTH,
+    ),
+    # Jordan's steps to grow the singular values, then two that settle them at 1.
+    "deepseek_v4": Schedule((*[_JORDAN] * 8, (2.0, -1.5, 0.5)), steps=10, half_runs=("float16",)),
 }

@@ -1,115 +1,203 @@
-"""The fast forms of `plain_newton_schulz`."""
+"""The fast form of `plain_newton_schulz`: runs of steps on the Gram matrix, as a plan lays out."""
 
+import dataclasses
 import functools
 import itertools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from muon_optax.linalg.newton_schulz import NewtonSchulz, safety
+from muon_optax.backends.backend import Terms
+from muon_optax.backends.products import product, symmetric_product, widened
 from muon_optax.linalg.norms import inverse_power_of_two
-from muon_optax.linalg.plan import Backend, Plan, make_plan
-from muon_optax.linalg.products import product, symmetric_product
-
-MeshAxes = tuple[str, ...]
+from muon_optax.linalg.plan import FLOAT32, IterationPlan, Run
 
 
+@dataclasses.dataclass(frozen=True)
+class Peers:
+    """The devices that hold the other rows, or the other columns, of a block. Here: none."""
+
+    def sum(self, x: jax.Array) -> jax.Array:
+        """The sum of every peer's `x`."""
+        return x
+
+    def join(self, x: jax.Array, axis: int) -> jax.Array:
+        """Every peer's `x`, concatenated."""
+        return x
+
+
+ALONE = Peers()
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
 def iterate(
-    blocks: jax.Array, options: NewtonSchulz, backend: Backend, over: MeshAxes = ()
+    x: jax.Array, plan: IterationPlan, rows: Peers = ALONE, columns: Peers = ALONE
 ) -> jax.Array:
-    """Orthogonalizes `[blocks, rows, columns]`, and keeps their dtype.
+    """Orthogonalizes `[..., rows, columns]`, or this device's part of it, and keeps its dtype.
 
-    `over` names the mesh axes that shard the columns; the Gram matrices are summed over them.
+    A block that is shared must be wide, and one whose rows are shared needs a `narrow` plan.
     """
-    _, rows, columns = blocks.shape
-    tall = rows > columns and not over
-    plan = make_plan(*((columns, rows) if tall else (rows, columns)), options, backend)
-
-    def one(x: jax.Array) -> jax.Array:
-        if tall and plan.dtype != jnp.float32:  # XᵀX would take twice as long as XXᵀ.
-            return _orthogonalize(x.T, options, plan, over, tall=False).T
-        return _orthogonalize(x, options, plan, over, tall)
-
-    if over or not backend.loops:
-        return jax.vmap(one)(blocks).astype(blocks.dtype)
-
-    # In place: on a CPU, the page faults of a second buffer cost as much as several products.
-    # And in float32: to update one bfloat16 block, XLA would convert the whole stack.
-    def update(i: jax.Array, stack: jax.Array) -> jax.Array:
-        block = one(lax.dynamic_index_in_dim(stack, i, keepdims=False)).astype(stack.dtype)
-        return lax.dynamic_update_index_in_dim(stack, block, i, 0)
-
-    return lax.fori_loop(0, len(blocks), update, blocks.astype(jnp.float32)).astype(blocks.dtype)
+    return _iterate(x, plan, rows, columns)
 
 
-def _orthogonalize(
-    x: jax.Array, options: NewtonSchulz, plan: Plan, over: MeshAxes, tall: bool
-) -> jax.Array:
-    # A power of two brings the entries near 1 without rounding, so that the norm can neither
-    # overflow nor underflow. The first step applies what is left of the division, as `factor`.
-    x = x.astype(jnp.float32)
-    largest = jnp.abs(x).max()
-    unit = inverse_power_of_two(lax.pmax(largest, over) if over else largest)
-    x = x * unit
-    norm = safety(options) * jnp.sqrt(lax.psum(jnp.sum(x * x), over)) + options.eps * unit
-    factor = 1 / jnp.where(norm == 0, 1, norm)
+@iterate.defjvp
+def _derivative(
+    plan: IterationPlan, rows: Peers, columns: Peers, primals: tuple, tangents: tuple
+) -> tuple[jax.Array, jax.Array]:
+    """Taken in float32 and step by step: float16 would lose it, and a kernel has none."""
+    backend = dataclasses.replace(plan.backend, kernel=None)
+    exact = dataclasses.replace(plan.stepwise(), backend=backend, dtype=FLOAT32, tiles=1)
+    _, tangent = jax.jvp(lambda x: _iterate(x, exact, rows, columns), primals, tangents)
+    return iterate(primals[0], plan, rows, columns), tangent
+
+
+def _iterate(x: jax.Array, plan: IterationPlan, rows: Peers, columns: Peers) -> jax.Array:
+    backend, given = plan.backend, x.dtype
+    tall = x.shape[-2] > x.shape[-1] and not plan.narrow and columns == ALONE
+    if tall and plan.dtype != FLOAT32:  # On a CPU, XᵀX would take twice as long as XXᵀ.
+        return _iterate(x.mT, plan, rows, columns).mT
 
     def fence(x: jax.Array) -> jax.Array:
-        """XLA's CPU backend fails on a bfloat16 product into which it has folded a transpose."""
-        return lax.optimization_barrier(x) if plan.fenced else x
+        return lax.optimization_barrier(x) if backend.fenced and x.dtype != FLOAT32 else x
 
-    def times_x(small: jax.Array, x: jax.Array) -> jax.Array:
-        small = small.astype(x.dtype)
-        return product(x, small, (1, 1)) if tall else product(small, x)
+    def gram_of(x: jax.Array, factor: jax.Array, dtype: jnp.dtype) -> jax.Array:
+        """A = XXᵀ, or this device's rows of it."""
+        part = symmetric_product(
+            backend,
+            x,
+            x,
+            tiles=plan.tiles,
+            dtype=dtype if columns == ALONE else FLOAT32,
+            scale=factor**2,
+            axes=(-2, -2) if tall else (-1, -1),
+        )
+        return columns.sum(part).astype(dtype)
 
-    def run(x: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        triples, factor = step
+    def run(shape: tuple[bool, ...], x: jax.Array, inputs: tuple) -> tuple[jax.Array, None]:
+        triples, factor = inputs
         x = fence(x)
-        gram = factor**2 * lax.psum(symmetric_product(x, x, plan.tiles, 0 if tall else 1), over)
-        if over and x.shape[1] < len(x) and len(triples) == 1:
-            # On a narrow strip of columns, A(AX) costs less than A².
-            (a, b, c), ax = triples[0], times_x(gram, x)
-            y = factor * (
-                a * x.astype(jnp.float32) + b * ax + c * times_x(gram, ax.astype(x.dtype))
-            )
-        elif x.dtype == jnp.float32 or len(triples) > 1:
-            y = times_x(factor * _steps_on_gram(gram, triples, plan.tiles), x)
-        else:  # aX stays out of the product, where rounding a + bA + cA² would blur it.
-            (a, b, c), rounded = triples[0], gram.astype(x.dtype)
-            polynomial = b * gram + c * symmetric_product(rounded, rounded, plan.tiles)
-            y = factor * (a * x.astype(jnp.float32) + times_x(polynomial, x))
+        gram = gram_of(x, factor, FLOAT32 if len(shape) > 1 else plan.dtype)
+        total = _steps_on_gram(gram, triples, shape, plan)
+        if total.shift is None and x.dtype == FLOAT32:  # The small matrix is cheaper to scale.
+            small = factor * total.matrix
+            y = product(backend, x, small, (-1, -1)) if tall else product(backend, small, x)
+        else:
+            y = factor * product(backend, total.matrix.astype(x.dtype), x)
+            if total.shift is not None:
+                y += factor * total.shift * widened(backend, x)
         return fence(y.astype(x.dtype)), None
 
+    def narrow_step(shape: tuple[bool, ...], x: jax.Array, inputs: tuple) -> tuple[jax.Array, None]:
+        ((a, b, c),), factor = inputs
+        x = fence(x)
+        all_rows = rows.join(x, -2)
+        if rows == ALONE:
+            gram = gram_of(x, factor, x.dtype)
+        else:
+            part = factor**2 * product(backend, x, all_rows, (-1, -1), exact=True)
+            gram = columns.sum(part).astype(x.dtype)
+        ax = product(backend, gram, all_rows)
+        y = a * widened(backend, x) + b * ax
+        if shape[0]:
+            y += c * product(backend, gram, rows.join(ax.astype(x.dtype), -2))
+        return fence((factor * y).astype(x.dtype)), None
+
+    x, factor = _normalized(widened(backend, x), plan, rows, columns)
     x = x.astype(plan.dtype)
-    for _, group in itertools.groupby(plan.runs, len):  # Runs of one length share a loop body.
+    # Like runs share one loop body, so that each product is compiled once.
+    for shape, group in itertools.groupby(plan.runs, _shape):
         triples = jnp.array(list(group), jnp.float32)
-        factors = jnp.where(jnp.arange(len(triples)) == 0, factor, 1)
-        x, _ = lax.scan(run, x, (triples, factors))
+        factors = jnp.stack([factor, *[jnp.ones_like(factor)] * (len(triples) - 1)])
+        body = functools.partial(narrow_step if plan.narrow else run, shape)
+        x, _ = lax.scan(body, x, (triples, factors))
         factor = jnp.ones_like(factor)
-    return x
+    return x.astype(given)
 
 
-def _steps_on_gram(gram: jax.Array, triples: jax.Array, tiles: int) -> jax.Array:
+def _shape(run: Run) -> tuple[bool, ...]:
+    """For each step, whether it needs A²."""
+    return tuple(c != 0 for _, _, c in run)
+
+
+def _normalized(
+    x: jax.Array, plan: IterationPlan, rows: Peers, columns: Peers
+) -> tuple[jax.Array, jax.Array]:
+    """`x` over its norm, as `x` times a power of two and the factor that is left to apply.
+
+    A power of two rounds nothing, so the result does not depend on the block's scale. It brings
+    the entries near 1, where their squares can neither overflow nor underflow.
+    """
+    block = (-2, -1)
+    largest = jnp.abs(lax.stop_gradient(x)).max(block, keepdims=True)
+    unit = inverse_power_of_two(rows.join(columns.join(largest, -1), -2).max(block, keepdims=True))
+    x = x * unit
+    squares = rows.sum(columns.sum(jnp.sum(x * x, block, keepdims=True)))
+    zero = squares == 0
+    norm = jnp.where(zero, 1, plan.safety * jnp.sqrt(jnp.where(zero, 1, squares)) + plan.eps * unit)
+    if plan.dtype == jnp.float16:  # With a norm near 32, XXᵀ fits, and few entries are subnormal.
+        unit = 32 * inverse_power_of_two(lax.stop_gradient(norm))
+        x, norm = x * unit, norm * unit
+    return x, jnp.where(zero, 0, 1 / norm)
+
+
+class _Polynomial(NamedTuple):
+    """`shift * I + matrix`. Half precision keeps the two apart: rounding the large diagonal
+    would blur the small differences that the step consists of. float32 has no `shift`."""
+
+    shift: jax.Array | None
+    matrix: jax.Array
+
+    def shifted(self, other: jax.Array) -> Terms:
+        """What `shift` adds to `matrix @ other`."""
+        return () if self.shift is None else ((self.shift, other),)
+
+
+def _steps_on_gram(
+    gram: jax.Array, triples: jax.Array, shape: tuple[bool, ...], plan: IterationPlan
+) -> _Polynomial:
     """The matrix by which one or more steps multiply X, from A = XXᵀ alone.
 
     A step is X ← ZX with Z = a + bA + cA², and so A ← ZAZ. All the Z are polynomials in the
-    first A, so they commute and their products are symmetric. These products must be float32:
-    in bfloat16, A gains negative eigenvalues, which diverge.
+    first A, so they commute and their products are symmetric.
+
+    Within a run A stays float32, and only the inputs of products are rounded. The a²A in ZAZ
+    would multiply its rounding errors by 16: where a few rows hold most of a gradient, that
+    overshoots the next polynomial's range, and spectral norms of 30 come out.
     """
-    times = functools.partial(symmetric_product, tiles=tiles) if tiles > 1 else product
+    backend, dtype = plan.backend, plan.run_dtype if len(shape) > 1 else plan.dtype
 
-    def polynomial(gram: jax.Array, triple: jax.Array) -> jax.Array:
-        a, b, c = triple
-        return a * jnp.eye(len(gram), dtype=jnp.float32) + b * gram + c * times(gram, gram)
+    def times(a: jax.Array, b: jax.Array, into: jnp.dtype = dtype, **extras: Any) -> jax.Array:
+        a, b = a.astype(dtype), b.astype(dtype)
+        return symmetric_product(
+            backend, a, b, tiles=plan.tiles, dtype=into, axes=(-1, -2), **extras
+        )
 
-    def step(carry: tuple[jax.Array, ...], triple: jax.Array) -> tuple[tuple[jax.Array, ...], None]:
+    def polynomial(gram: jax.Array, triple: jax.Array, square: bool) -> _Polynomial:
+        (a, b, c), gram = triple, gram.astype(dtype)
+        if square:
+            matrix = times(gram, gram, scale=c, terms=((b, gram),))
+        else:
+            matrix = (b * widened(backend, gram)).astype(dtype)
+        if dtype != FLOAT32:
+            return _Polynomial(a, matrix)
+        identity = lax.broadcast_to_rank(jnp.eye(gram.shape[-1], dtype=dtype), gram.ndim)
+        return _Polynomial(None, matrix + a * identity)
+
+    def step(square: bool, carry: tuple, triple: jax.Array) -> tuple[tuple, None]:
         gram, z, total = carry
-        gram = times(times(z, gram), z)
-        z = polynomial(gram, triple)
-        return (gram, z, times(z, total)), None
+        half_way = times(z.matrix, gram, FLOAT32, terms=z.shifted(gram))
+        gram = times(half_way, z.matrix, FLOAT32, terms=z.shifted(half_way))
+        z = polynomial(gram, triple, square)
+        terms = z.shifted(total.matrix) + total.shifted(z.matrix)
+        shift = None if z.shift is None else z.shift * total.shift
+        return (gram, z, _Polynomial(shift, times(z.matrix, total.matrix, terms=terms))), None
 
-    z = polynomial(gram, triples[0])
-    start: tuple[jax.Array, ...] = (gram, z, z)
-    (_, _, total), _ = lax.scan(step, start, triples[1:])
-    return total
+    z = polynomial(gram, triples[0], shape[0])
+    carry, start = (gram, z, z), 1
+    for square, like in itertools.groupby(shape[1:]):
+        stop = start + len(list(like))
+        carry, _ = lax.scan(functools.partial(step, square), carry, triples[start:stop])
+        start = stop
+    return carry[2]

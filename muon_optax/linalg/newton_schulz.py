@@ -1,57 +1,110 @@
-"""The Newton-Schulz iteration: its options, and its plain form."""
+"""The Newton-Schulz iteration: its definition, and its options."""
 
 import dataclasses
-import math
-import numbers
+import typing
 from collections.abc import Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from muon_optax.linalg.coefficients import COEFFICIENTS, POLAR_EXPRESS_SAFETY, Triple
+from muon_optax._common.checks import NonNegativeFloat, PositiveInt, check
+from muon_optax.backends.choice import PlanName, Symmetric, plan_name
+from muon_optax.linalg.coefficients import SCHEDULES, Schedule, Triple
+
+
+def plain_newton_schulz(x: jax.Array, options: "NewtonSchulz") -> jax.Array:
+    """The iteration as published, in the precision of `x`, for a matrix with rows ≤ columns.
+
+    This is the definition. `iteration.py` computes the same thing faster, and is tested against it.
+    """
+    x = x / (schedule(options).safety * (x * x).sum() ** 0.5 + options.eps)
+    for a, b, c in schedule(options).triples:
+        gram = x @ x.T
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return x
 
 
 @dataclasses.dataclass(frozen=True)
 class NewtonSchulz:
-    """How blocks are orthogonalized.
+    """How blocks are orthogonalized: `X ← aX + (bA + cA²)X` with `A = XXᵀ`, a few times.
+
+        mx.muon(3e-3, newton_schulz=mx.NewtonSchulz("cubic"))
+
+    `muon-optax check` tests and times each `plan` and `symmetric` on your devices.
 
     Attributes:
-        coefficients: "polar_express", "jordan", "you", or your own (a, b, c) for each step.
-        steps: Cuts the list short or repeats its last triple. Cut to fewer than five steps,
-            "polar_express" overshoots: spectral norms reach 2.
+        coefficients: "polar_express", "jordan", "you", "cubic", "deepseek_v4", or your own
+            (a, b, c) for each step. A step with c = 0 takes one product fewer.
+        steps: Cuts the list short or repeats its last triple. By default 5, and 10 for
+            "deepseek_v4". Cut to fewer than five steps, "polar_express" overshoots: spectral
+            norms reach 2.
         dtype: The least precision of the products' inputs, bfloat16 or float32. Products
-            accumulate in float32. Small blocks, and CPUs without bfloat16 instructions, use
-            float32 regardless. float32 means true float32 on TPU and GPU too.
+            accumulate in float32. Where bfloat16 is allowed, a GPU takes the finer float16, and
+            small blocks and CPUs without bfloat16 instructions take float32. float32 means true
+            float32 on every device, and the polynomial exactly as published.
         eps: Added to the norm that a block is divided by.
         bucket_bytes: The most that one device orthogonalizes at a time, counted in float32.
-            Temporary memory is a small multiple of it; see docs/sharding.md.
+            Temporary memory is a small multiple of it.
+        plan: Whose precision and costs the iteration is planned for. "auto" follows the device
+            that the program is compiled for. "tpu", "gpu", "cpu" and "cpu_bfloat16" force one;
+            a CPU emulates the first two. "plain" takes bfloat16 steps with whole products.
+        symmetric: How products with a symmetric result skip half of it: by "tiles" in plain
+            XLA, by a Pallas "kernel" under the TPU plan (elsewhere by tiles), or "off".
     """
 
     coefficients: str | Sequence[Triple] = "polar_express"
-    steps: int = 5
+    steps: int | None = None
     dtype: DTypeLike = jnp.bfloat16
     eps: float = 1e-20
     bucket_bytes: int = 2**27
+    plan: PlanName = "auto"
+    symmetric: Symmetric = "tiles"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.coefficients, str):
-            object.__setattr__(self, "coefficients", _triples(self.coefficients))
-        elif self.coefficients not in COEFFICIENTS:
-            raise ValueError(
-                f"Unknown coefficients {self.coefficients!r}; choose one of {list(COEFFICIENTS)}, "
-                "or give a sequence of (a, b, c)."
-            )
-        for name in ("steps", "bucket_bytes"):
-            value = getattr(self, name)
-            if not isinstance(value, numbers.Integral) or value < 1:
-                raise ValueError(f"NewtonSchulz {name} must be a positive integer, got {value!r}.")
-        if not isinstance(self.eps, numbers.Real) or not 0 <= self.eps < math.inf:
-            raise ValueError(f"NewtonSchulz eps must be a number, 0 or more, got {self.eps!r}.")
+        def settle(name: str, value: object) -> None:
+            object.__setattr__(self, name, value)
+
+        if isinstance(self.coefficients, str):
+            names = Literal[tuple(SCHEDULES)]  # type: ignore[valid-type]
+            check("coefficients", self.coefficients, names | Sequence[Triple], ValueError)
+        else:
+            settle("coefficients", _triples(self.coefficients))
+        if self.steps is None:
+            settle("steps", _whole_schedule(self).steps)
+        for name, hint in (
+            ("steps", PositiveInt),
+            ("eps", NonNegativeFloat),
+            ("bucket_bytes", PositiveInt),
+            ("plan", PlanName),
+            ("symmetric", Symmetric),
+        ):
+            settle(name, check(f"NewtonSchulz {name}", getattr(self, name), hint, ValueError))
         if not any(dtype == self.dtype for dtype in (jnp.dtype("bfloat16"), jnp.dtype("float32"))):
             raise ValueError(f"NewtonSchulz dtype must be bfloat16 or float32, got {self.dtype!r}.")
-        object.__setattr__(self, "dtype", jnp.dtype(self.dtype))
+        settle("dtype", jnp.dtype(self.dtype))
+
+    def plan_on(self, platform: str | None = None) -> str:
+        """The plan that a platform runs: store it with a checkpoint, and pass it on a resume.
+
+        Args:
+            platform: "cpu", "gpu" or "tpu". By default, that of JAX's default device.
+        """
+        return plan_name(self.plan, platform or jax.default_backend())
+
+
+def schedule(options: NewtonSchulz) -> Schedule:
+    """The options' schedule, with exactly one triple for each step."""
+    whole, steps = _whole_schedule(options), typing.cast(int, options.steps)
+    triples = tuple(whole.triples[min(step, len(whole.triples) - 1)] for step in range(steps))
+    return dataclasses.replace(whole, triples=triples, steps=steps)
+
+
+def _whole_schedule(options: NewtonSchulz) -> Schedule:
+    given = options.coefficients
+    return SCHEDULES[given] if isinstance(given, str) else Schedule(tuple(given))
 
 
 def _triples(coefficients: Sequence[Triple]) -> tuple[Triple, ...]:
@@ -65,27 +118,3 @@ def _triples(coefficients: Sequence[Triple]) -> tuple[Triple, ...]:
             f"[(3.4445, -4.775, 2.0315)]; got {coefficients!r}."
         )
     return tuple((a, b, c) for a, b, c in table.tolist())
-
-
-def schedule(options: NewtonSchulz) -> tuple[Triple, ...]:
-    """The (a, b, c) of each step."""
-    given = options.coefficients
-    table = COEFFICIENTS[given] if isinstance(given, str) else given
-    return tuple(table[min(step, len(table) - 1)] for step in range(options.steps))
-
-
-def safety(options: NewtonSchulz) -> float:
-    """The multiple of its Frobenius norm that a block is divided by."""
-    return POLAR_EXPRESS_SAFETY if options.coefficients == "polar_express" else 1.0
-
-
-def plain_newton_schulz(x: jax.Array, options: NewtonSchulz) -> jax.Array:
-    """The iteration as published, in the precision of `x`, for a matrix with rows ≤ columns.
-
-    This is the definition. `iteration.py` computes the same thing faster, and is tested against it.
-    """
-    x = x / (safety(options) * (x * x).sum() ** 0.5 + options.eps)
-    for a, b, c in schedule(options):
-        gram = x @ x.T
-        x = a * x + (b * gram + c * gram @ gram) @ x
-    return x

@@ -1,120 +1,137 @@
-"""Chooses, from a block's shape and the backend, the quickest accurate way to iterate."""
+"""Chooses, from a block's shape and a backend's costs, the quickest accurate way to iterate.
+
+A step multiplies X by a polynomial in A = XXᵀ. Several steps in a row can be taken on the small
+matrix A alone, and applied to X once: a *run*. That trades two products with X for three small
+ones, so it pays on a wide block. Rounding errors grow along a run, which bounds its length.
+"""
 
 import dataclasses
-import functools
+import itertools
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Self
 
 import jax.numpy as jnp
-from jax import lax
 
-from muon_optax.linalg.coefficients import Triple
+from muon_optax.backends.backend import Backend
+from muon_optax.backends.products import tile_count
+from muon_optax.linalg.coefficients import Triple, damped
 from muon_optax.linalg.newton_schulz import NewtonSchulz, schedule
 
-# A run of Gram steps multiplies small singular values by the product of its a's, and rounding
-# errors with them. These are the gains after which it must restart from X.
+Run = tuple[Triple, ...]
+FLOAT32 = jnp.dtype(jnp.float32)
+
+# The most that a run with float32 small products may gain; see `Backend.half_gain`.
 _GAIN = 45.0
-_GAIN_WITH_SPARE_PRECISION = 1000.0  # bfloat16 was asked for, and the products are float32.
+_GAIN_WITH_SPARE_PRECISION = 1000.0  # bfloat16 was allowed, and every product is float32.
+_LONGEST_HALF_RUN = 3  # Late steps gain little, but their errors stay in the result.
 
 
 @dataclasses.dataclass(frozen=True)
-class Backend:
-    """What a kind of device is good at.
+class IterationPlan:
+    """How to iterate on blocks of one shape.
 
     Attributes:
-        float32_cost: The time of a float32 product over a bfloat16 one; 1 if bfloat16 is no faster.
-        bfloat16_rows: The least rows for bfloat16. With few singular values its errors do not
-            average out, and on a CPU small products are slower in it.
-        tile: The least rows of a tile, if symmetric products gain from being done by tiles.
-        depth: The least columns at which tiles save more than it costs to put them together.
-        loops: Whether blocks are faster one after another, each in cache, than in a batch.
-        folds: Whether a transpose may be folded into a bfloat16 product.
-    """
-
-    float32_cost: float
-    bfloat16_rows: int = 64
-    tile: int | None = None
-    depth: int = 0
-    loops: bool = False
-    folds: bool = True
-
-
-# A TPU takes 6 passes for true float32, and an H100 is 15 times slower at it.
-ACCELERATOR = Backend(float32_cost=16)
-CPU_WITH_BFLOAT16 = Backend(
-    float32_cost=1.6, bfloat16_rows=160, tile=384, depth=1536, loops=True, folds=False
-)
-CPU_WITHOUT_BFLOAT16 = Backend(float32_cost=1, tile=192, loops=True)
-
-
-@functools.cache
-def host_cpu() -> Backend:
-    """This machine's processor. One that cannot be identified gets float32, the safe choice."""
-    try:
-        with open("/proc/cpuinfo") as file:
-            flags = next((line.split() for line in file if line.startswith("flags")), [])
-    except OSError:
-        flags = []
-    native = "amx_bf16" in flags or "avx512_bf16" in flags
-    return CPU_WITH_BFLOAT16 if native else CPU_WITHOUT_BFLOAT16
-
-
-def for_each_backend(fn: Callable[..., Any], *args: Any) -> Any:
-    """`fn(backend, *args)`, for whichever platform the program is later compiled."""
-    return lax.platform_dependent(
-        *args, cpu=functools.partial(fn, host_cpu()), default=functools.partial(fn, ACCELERATOR)
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """How to iterate on one block.
-
-    Attributes:
-        dtype: The inputs of products that involve the block itself.
+        backend: Whose products to use.
+        dtype: The inputs of the products with X, and of all products of a lone step.
+        run_dtype: The inputs of the small products in a run of several steps.
+        runs: The steps, grouped.
         tiles: Into how many rows of tiles a symmetric product is cut.
-        runs: The steps, grouped. A run of several is iterated on the Gram matrix.
-        fenced: Whether the products must be kept apart from transposes around them.
+        safety: The multiple of its Frobenius norm that a block is divided by.
+        eps: Added to that.
+        narrow: Whether a step is A(AX) rather than A²X, for a device with a small part of X.
     """
 
+    backend: Backend
     dtype: jnp.dtype
+    run_dtype: jnp.dtype
+    runs: tuple[Run, ...]
     tiles: int
-    runs: tuple[tuple[Triple, ...], ...]
-    fenced: bool
+    safety: float
+    eps: float
+    narrow: bool = False
+
+    def stepwise(self) -> Self:
+        """The same polynomials, one at a time."""
+        runs = tuple((triple,) for run in self.runs for triple in run)
+        return dataclasses.replace(self, runs=runs)
+
+    def narrowed(self) -> Self:
+        """The same polynomials, with no product of small matrices."""
+        return dataclasses.replace(self.stepwise(), narrow=True)
+
+    def cost(self, rows: int, columns: int) -> float:
+        """The time that it takes on `rows` by `columns`, in the backend's quickest FLOPs."""
+        return sum(self.run_cost(run, rows, columns) for run in self.runs)
+
+    def run_cost(self, run: Run, rows: int, columns: int) -> float:
+        """A product takes as long as its arithmetic or its memory traffic, whichever is more."""
+        share = (self.tiles + 1) / (2 * self.tiles)
+
+        def product(width: int, share: float, passes: int, dtype: jnp.dtype) -> float:
+            rate = self.backend.float32_cost if dtype == FLOAT32 else 1
+            traffic = passes * dtype.itemsize * self.backend.memory_cost
+            return rows * width * max(2 * rows * share * rate, traffic)
+
+        squares = sum(c != 0 for _, _, c in run)
+        gram, apply = product(columns, share, 1, self.dtype), product(columns, 1, 2, self.dtype)
+        if self.narrow:
+            return gram + (1 + squares) * apply
+        small = product(rows, share, 1, self.run_dtype if len(run) > 1 else self.dtype)
+        return gram + apply + (squares + 3 * (len(run) - 1)) * small
 
 
 def product_dtype(rows: int, options: NewtonSchulz, backend: Backend) -> jnp.dtype:
     """The precision for blocks whose shorter side is `rows`."""
-    worth_it = backend.float32_cost > 1 and rows >= backend.bfloat16_rows
-    return jnp.dtype(options.dtype if worth_it else jnp.float32)
+    if backend.half is None or options.dtype == FLOAT32 or rows < backend.half_rows:
+        return FLOAT32
+    return backend.half
 
 
-def make_plan(rows: int, columns: int, options: NewtonSchulz, backend: Backend) -> Plan:
-    """The plan for a block of which a device holds `rows` by `columns`."""
-    dtype = product_dtype(rows, options, backend)
-    tiles = max(1, min(4, rows // backend.tile)) if backend.tile and columns >= backend.depth else 1
-    share = (tiles + 1) / (2 * tiles)  # Of a symmetric product, the part that is computed.
-    float32_cost = 1 if dtype == jnp.float32 else backend.float32_cost
-    limit = _GAIN if dtype == options.dtype else _GAIN_WITH_SPARE_PRECISION
+def make_plan(rows: int, columns: int, options: NewtonSchulz, backend: Backend) -> IterationPlan:
+    """The plan for a whole block with rows ≤ columns.
 
-    runs: list[tuple[Triple, ...]] = []
-    for run in _within_gain(schedule(options), limit):
-        # In units of 2·rows² FLOPs. Both forms have a Gram product and a product with X.
-        with_x, square = (share + 1) * columns, share * rows
-        gram_cost = with_x + (4 * len(run) - 3) * square * float32_cost
-        if gram_cost < len(run) * (with_x + square):
-            runs.append(run)
-        else:
-            runs.extend((triple,) for triple in run)
-    return Plan(dtype, tiles, tuple(runs), fenced=dtype != jnp.float32 and not backend.folds)
+    Only this decides the polynomial, so that a block's update is the same on every mesh.
+    """
+    steps, dtype = schedule(options), product_dtype(rows, options, backend)
+    tiles = tile_count(backend, rows, columns)
+
+    def with_runs(runs: list[Run], run_dtype: jnp.dtype) -> IterationPlan:
+        """Takes apart the runs that do not pay."""
+        plan = IterationPlan(backend, dtype, run_dtype, (), tiles, steps.safety, options.eps)
+        kept: list[Run] = []
+        for run in runs:
+            apart = [(triple,) for triple in run]
+            cost_apart = sum(plan.run_cost(step, rows, columns) for step in apart)
+            kept += [run] if plan.run_cost(run, rows, columns) < cost_apart else apart
+        return dataclasses.replace(plan, runs=tuple(kept))
+
+    spare = dtype == FLOAT32 and options.dtype != FLOAT32
+    gain = _GAIN_WITH_SPARE_PRECISION if spare else _GAIN
+    plans = [with_runs(_runs(steps.triples, gain, steps.steps), FLOAT32)]
+    if backend.half_gain and dtype.name in steps.half_runs:
+        half = with_runs(_runs(steps.triples, backend.half_gain, _LONGEST_HALF_RUN), dtype)
+        plans.append(_with_margins(half) if steps.tight else half)
+    # In a tie the first wins, so a polynomial is damped only where that buys time.
+    return min(plans, key=lambda plan: plan.cost(rows, columns))
 
 
-def _within_gain(steps: tuple[Triple, ...], limit: float) -> list[tuple[Triple, ...]]:
+def _with_margins(plan: IterationPlan) -> IterationPlan:
+    """Damps the step after each run, whose rounding may have overshot that step's range.
+
+    Damping every step would be no safer, and would leave small singular values a sixth smaller.
+    """
+    runs = [plan.runs[0]]
+    for before, (first, *rest) in itertools.pairwise(plan.runs):
+        runs.append((damped(first, plan.backend.half_margin) if len(before) > 1 else first, *rest))
+    return dataclasses.replace(plan, runs=tuple(runs))
+
+
+def _runs(steps: Run, gain: float, longest: int) -> list[Run]:
     runs = [steps[:1]]
     for triple in steps[1:]:
-        if math.prod(abs(a) for a, _, _ in (*runs[-1], triple)) <= limit:
-            runs[-1] += (triple,)
+        longer = (*runs[-1], triple)
+        if len(longer) <= longest and math.prod(abs(a) for a, _, _ in longer) <= gain:
+            runs[-1] = longer
         else:
             runs.append((triple,))
     return runs

@@ -58,7 +58,7 @@ def clipping_piece(max_norm: ArrayLike | None, clip_all: bool = False) -> Piece:
 
     def update(grads: ByPath, state: ClipState, tree: RoutedTree) -> tuple[ByPath, ClipState]:
         groups = [tree.aux, list(tree.matrices)]
-        given = named_shardings(tree.shardings, list(grads))
+        given = named_shardings(tree.shardings, grads)
         check_shards(grads, given)
         aux_sums, muon_sums = square_sums(
             [[grads[path] for path in group] for group in groups],

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +10,15 @@ import numpy as np
 import pytest
 
 import muon_optax as mx
-from muon_optax.linalg import plan
+from muon_optax.backends.choice import BACKENDS, backend_for
+from muon_optax.distributed.buckets import Method, storage_dtype
 from muon_optax.linalg.iteration import iterate
 from muon_optax.linalg.newton_schulz import plain_newton_schulz
+from muon_optax.linalg.plan import make_plan
 from tests import truth
 
-BACKENDS = {
-    "accelerator": plan.ACCELERATOR,
-    "cpu with bfloat16": plan.CPU_WITH_BFLOAT16,
-    "cpu without": plan.CPU_WITHOUT_BFLOAT16,
-}
 SHAPES = [(2, 3), (16, 16), (64, 64), (64, 3072), (160, 160), (192, 768), (385, 390), (768, 768)]
+DEFAULT = mx.NewtonSchulz()
 
 
 @functools.cache
@@ -34,43 +33,141 @@ def spectra(rows, columns):
 
 
 @functools.cache
-def expected(shape, options):
-    return [plain_newton_schulz(x.astype(np.float64), options) for x in spectra(*shape)]
+def real_gradients():
+    """What the default run orthogonalized; see the README beside the file."""
+    with np.load(Path(__file__).with_name("gradients") / "default-run.npz") as file:
+        return file["blocks"].view(jnp.bfloat16).astype(np.float32)
 
 
-def run(blocks, options, backend):
-    dtype = plan.product_dtype(min(blocks.shape[1:]), options, backend)
-    return np.float64(jax.jit(lambda x: iterate(x.astype(dtype), options, backend))(blocks))
+def plan_for(shape, options, name, **changes):
+    backend = dataclasses.replace(backend_for(name, options.symmetric, "cpu"), **changes)
+    return make_plan(*sorted(shape), options, backend)
+
+
+def expected(block, plan):
+    """The plan's polynomial in float64. Which polynomial that may be is tested on its own."""
+    triples = [triple for run in plan.runs for triple in run]
+    x = np.float64(block) / plan.safety / np.linalg.norm(np.float64(block))
+    for a, b, c in triples:
+        gram = x @ x.T
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return x
+
+
+def run(blocks, plan):
+    dtype = storage_dtype(min(blocks.shape[1:]), Method(DEFAULT), plan.backend)
+    dtype = jnp.float32 if plan.dtype == jnp.float32 else dtype
+    one = functools.partial(iterate, plan=plan)
+    fn = functools.partial(jax.lax.map, one) if plan.backend.loops else one
+    return np.float64(jax.jit(fn)(blocks.astype(dtype)))
 
 
 def spectral_norms(blocks):
     return np.sqrt(np.linalg.eigvalsh(blocks @ blocks.mT)[:, -1])
 
 
+def polynomial(plan, s):
+    s = s / plan.safety
+    for a, b, c in (triple for run in plan.runs for triple in run):
+        s = a * s + b * s**3 + c * s**5
+    return s
+
+
+def norm_limit(options):
+    published = plan_for((2, 2), options, "cpu")
+    return max(1.15, 1.02 * polynomial(published, np.geomspace(1e-6, 1, 10**5)).max())
+
+
 @pytest.mark.parametrize("name", truth.COEFFICIENTS)
-@pytest.mark.parametrize("steps", [1, 3, 5, 9])
+@pytest.mark.parametrize("steps", [1, 3, 5, 10])
 def test_the_plain_form_is_the_published_polynomial(name, steps):
     x = spectra(16, 16)[1].astype(np.float64)
     plain = plain_newton_schulz(x, mx.NewtonSchulz(name, steps))
     assert truth.error(plain, truth.newton_schulz(x, name, steps)) < 1e-10
 
 
+def test_a_schedule_has_its_own_length():
+    assert [mx.NewtonSchulz(c).steps for c in ("cubic", "deepseek_v4", [(1, 0, 0)])] == [5, 10, 5]
+
+
+@pytest.mark.parametrize("name", truth.COEFFICIENTS)
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_only_half_precision_runs_damp_the_polynomial(name, backend):
+    x = spectra(16, 16)[1]
+    for shape in [*SHAPES, (4096, 4096), (4096, 14336)]:
+        for dtype in ("float32", "bfloat16"):
+            options = mx.NewtonSchulz(name, dtype=dtype)
+            plan = plan_for(shape, options, backend)
+            same = (
+                truth.error(expected(x, plan), truth.newton_schulz(x, name, options.steps)) < 1e-9
+            )
+            half_runs = plan.run_dtype != jnp.float32 and max(map(len, plan.runs)) > 1
+            assert same == (not half_runs or name != "polar_express")
+            assert dtype == "bfloat16" or plan.dtype == plan.run_dtype == jnp.float32
+
+
+@pytest.mark.parametrize(("backend", "runs"), [("tpu", [1, 2, 2]), ("gpu", [2, 3])])
+def test_damping_leaves_a_result_within_a_tenth_as_near_the_polar_factor(backend, runs):
+    damped, published = (plan_for((4096, 16384), DEFAULT, name) for name in (backend, "plain"))
+    assert list(map(len, damped.runs)) == runs
+    for rows in range(64, 8193, 64):
+        for power in (1, 2):
+            s = 1.0 / np.arange(1, rows + 1) ** power
+            s /= np.linalg.norm(s)
+            ours, plain = (np.linalg.norm(polynomial(p, s) - 1) for p in (damped, published))
+            assert ours < 1.1 * plain, (rows, power)
+
+
+# The accelerators' plans first differ from "plain" on blocks that are wide, or far larger.
+CASES = [(s, b) for s in SHAPES for b in ("plain", "cpu_bfloat16", "cpu")]
+CASES += [(s, b) for s in [(64, 3072), (192, 768)] for b in ("tpu", "gpu")] + [((16, 16), "gpu")]
+
+
+@pytest.mark.parametrize(("shape", "backend"), CASES, ids=str)
 def test_default_accuracy(shape, backend):
-    results = run(spectra(*shape), mx.NewtonSchulz(), BACKENDS[backend])
+    plan = plan_for(shape, DEFAULT, backend)
+    results = run(spectra(*shape), plan)
     for i in (0, 1):
-        assert truth.error(results[i], expected(shape, mx.NewtonSchulz())[i]) < 0.08
-    assert spectral_norms(results).max() < 1.3
+        assert truth.error(results[i], expected(spectra(*shape)[i], plan)) < 0.08
+    assert spectral_norms(results).max() < 1.15
 
 
-@pytest.mark.parametrize("options", [("jordan", 5), ("you", 5), ("polar_express", 10)], ids=str)
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", truth.COEFFICIENTS)
+def test_half_precision_runs_are_as_good_as_plain_bfloat16(name):
+    options, real = mx.NewtonSchulz(name), real_gradients()
+    blocks = np.concatenate([spectra(*real.shape[1:])[[0, 3, 1, 2]], real])
+    u, _, vt = np.linalg.svd(np.float64(blocks), full_matrices=False)
+    distances = {}
+    for backend in ("plain", "tpu", "gpu"):
+        results = run(blocks, plan_for(blocks.shape[1:], options, backend))
+        assert spectral_norms(results).max() < norm_limit(options), backend
+        distances[backend] = np.linalg.norm(results - u @ vt, axis=(1, 2))[2:]
+        assert (distances[backend] < 1.1 * distances["plain"]).all(), backend
+
+
+@pytest.mark.parametrize("backend", ["tpu", "gpu"])
+def test_a_gradient_held_by_a_few_rows_does_not_blow_up(backend):
+    """Its rounding errors do not average out. With A rounded inside runs, norms here pass 3."""
+    rng, count = np.random.default_rng(1), 6000
+    blocks = rng.standard_normal((count, 4, 2)) * rng.random((count, 1, 2)) ** 2
+    blocks = blocks @ rng.standard_normal((count, 2, 8))
+    blocks += rng.standard_normal(blocks.shape) * 10 ** rng.uniform(-3, -1, (count, 1, 1))
+    plan = dataclasses.replace(plan_for((4096, 16384), DEFAULT, backend), tiles=1)
+    assert spectral_norms(run(blocks, plan)).max() < 1.2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [("jordan", 5), ("you", 5), ("polar_express", 10), ([(3.4, -4.8, 2), (1.5, -0.5, 0)] * 2, 5)],
+    ids=["jordan", "you", "ten steps", "mixed"],
+)
+@pytest.mark.parametrize("backend", ["plain", "cpu_bfloat16", "gpu"])
 def test_gram_iteration_is_stable_with_other_coefficients(options, backend):
-    options, shape = mx.NewtonSchulz(*options), (64, 3072)
-    assert max(map(len, plan.make_plan(*shape, options, BACKENDS[backend]).runs)) > 1
-    results = run(spectra(*shape), options, BACKENDS[backend])
-    assert truth.error(results[1], expected(shape, options)[1]) < 0.08
+    shape = (64, 3072)
+    plan = plan_for(shape, mx.NewtonSchulz(*options), backend)
+    assert max(map(len, plan.runs)) > 1
+    results = run(spectra(*shape), plan)
+    assert truth.error(results[1], expected(spectra(*shape)[1], plan)) < 0.08
     assert spectral_norms(results).max() < 1.3
 
 
@@ -78,42 +175,82 @@ def test_gram_iteration_is_stable_with_other_coefficients(options, backend):
 @pytest.mark.parametrize("shape", [(16, 16), (64, 3072), (385, 900)], ids=str)
 def test_float32_mode(shape, tall):
     options, turn = mx.NewtonSchulz(dtype=jnp.float32), np.matrix_transpose if tall else np.asarray
-    results = turn(run(turn(spectra(*shape)), options, plan.CPU_WITHOUT_BFLOAT16))
+    results = turn(run(turn(spectra(*shape)), plan_for(shape, options, "cpu")))
     for i in (0, 1, 5):
-        assert truth.error(results[i], expected(shape, options)[i]) < 1e-4
+        exact = plain_newton_schulz(np.float64(spectra(*shape)[i]), options)
+        assert truth.error(results[i], exact) < 1e-4
     assert spectral_norms(results).max() < 1.3
 
 
-def test_tiles_in_bfloat16():
-    shape, options = (200, 1600), mx.NewtonSchulz()
-    backend = dataclasses.replace(plan.CPU_WITH_BFLOAT16, tile=64)
-    assert plan.make_plan(*shape, options, backend).tiles == 3
-    results = run(spectra(*shape), options, backend)
+@pytest.mark.parametrize(
+    ("backend", "symmetric", "shape"),
+    [
+        ("cpu_bfloat16", "tiles", (200, 1600)),
+        ("gpu", "tiles", (200, 800)),
+        ("tpu", "tiles", (200, 800)),
+        ("tpu", "kernel", (384, 1280)),
+    ],
+)
+def test_symmetric_products_in_half_precision(backend, symmetric, shape):
+    plan = plan_for(shape, mx.NewtonSchulz(symmetric=symmetric), backend, tile=64)
+    assert plan.tiles >= 3
+    blocks = spectra(*shape)[:3]
+    assert ("pallas" in str(jax.make_jaxpr(lambda x: iterate(x, plan))(blocks))) == (
+        symmetric == "kernel"
+    )
+    results = run(blocks, plan)
     for i in (0, 1):
-        assert truth.error(results[i], expected(shape, options)[i]) < 0.08
-    assert spectral_norms(results).max() < 1.3
+        assert truth.error(results[i], expected(blocks[i], plan)) < 0.08
+    assert spectral_norms(results).max() < 1.15
 
 
-@pytest.mark.parametrize("loops", [False, True])
+def test_the_kernel_under_a_simulation_of_the_tpus_memory():
+    """This interpreter copies tiles as the chip would, and fills what is unwritten with NaN."""
+    from jax.experimental.pallas import tpu as pltpu
+
+    x = truth.normal((2, 384, 256), dtype=jnp.bfloat16)
+    addend, scale = truth.normal((2, 384, 384)), np.float32([2, 3]).reshape(2, 1, 1)
+    addend += addend.mT
+    kernel = functools.partial(BACKENDS["tpu"].kernel, interpret=pltpu.InterpretParams())
+    with jax.default_device(jax.devices()[0]):
+        result = kernel(jnp.asarray(x), x, scale, ((np.float32(-1), addend),), jnp.float32)
+    assert truth.error(result, scale * np.float64(x) @ np.float64(x).mT - addend) < 1e-6
+
+
 @pytest.mark.parametrize("steps", [1, 5])
 @pytest.mark.parametrize("shape", [(192, 192), (192, 768)], ids=str)
-def test_a_lone_transposed_block_in_bfloat16(shape, steps, loops):
+def test_a_lone_transposed_block_in_bfloat16(shape, steps):
     """No loop is left around its products, so the compiler could fold the transposes into them."""
-    options = mx.NewtonSchulz(steps=steps)
-    backend = dataclasses.replace(plan.CPU_WITH_BFLOAT16, loops=loops)
-    result = jax.jit(lambda x: iterate(x.mT, options, backend).mT)(spectra(*shape)[:1])
-    assert truth.error(result[0], expected(shape, options)[0]) < 0.08
+    plan, block = plan_for(shape, mx.NewtonSchulz(steps=steps), "cpu_bfloat16"), spectra(*shape)[0]
+    for x in (block, block[None]):
+        result = jax.jit(lambda x: iterate(x.mT, plan).mT)(x)
+        assert truth.error(result.reshape(shape), expected(block, plan)) < 0.08
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_scale_zero_and_non_finite_blocks(backend):
     x = spectra(192, 768)[5]
     blocks = np.float32([x, x * 2.0**-40, x * 2.0**120, x * 0, np.where(x > 3, np.inf, x)])
-    one, tiny, huge, zero, bad = run(blocks, mx.NewtonSchulz(eps=0), BACKENDS[backend])
+    one, tiny, huge, zero, bad = run(blocks, plan_for(x.shape, mx.NewtonSchulz(eps=0), backend))
     np.testing.assert_array_equal(tiny, one)
     np.testing.assert_array_equal(huge, one)
     assert not zero.any()
     assert not np.isfinite(bad).any()
+
+
+@pytest.mark.parametrize("plan", ["cpu", "gpu"])
+def test_the_derivative_is_that_of_the_float64_iteration(plan):
+    x, weights, nudge = (np.float64(truth.normal((16, 64), seed)) for seed in range(3))
+    options = mx.NewtonSchulz("jordan", plan=plan)
+
+    def value(x, fn):
+        return 1e-12 * (fn(x, options) * weights.astype(x.dtype)).sum()  # Too small for float16.
+
+    slope = jax.jit(jax.grad(functools.partial(value, fn=mx.orthogonalize)))
+    up, down = (value(x + h * nudge, plain_newton_schulz) for h in (1e-6, -1e-6))
+    ours = np.sum(slope(np.float32(x)) * nudge)
+    assert ours / ((up - down) / 2e-6) == pytest.approx(1, abs=1e-3 if plan == "cpu" else 0.08)
+    assert np.isfinite(slope(np.zeros_like(x, np.float32))).all()
 
 
 def test_orthogonalize():
@@ -133,6 +270,8 @@ def test_orthogonalize():
         {"coefficients": "polar"},
         {"coefficients": (3.4, -4.7, 2.0)},
         {"steps": 0},
+        {"plan": "cuda"},
+        {"symmetric": True},
         {"dtype": jnp.float16},
         {"eps": -1},
         {"bucket_bytes": 0},

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import muon_optax as mx
-from muon_optax.distributed import buckets
+from muon_optax.distributed import placement, sharing
 from tests import truth
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -198,8 +200,44 @@ def test_shardings_must_cover_the_tree():
     shardings, params = shardings_on("fsdp", AUTO), truth.normal(SHAPES)
     with pytest.raises(ValueError, match="shardings has no entry for leaf 'down'"):
         optimizer(shardings={"up": shardings["up"]}).init(params)
-    with pytest.raises(TypeError, match="NamedShardings; 'up'"):
-        optimizer(shardings=shardings | {"up": P()}).init(params)
+    with pytest.raises(TypeError, match="PartitionSpecs; 'up'"):
+        optimizer(shardings=shardings | {"up": "shard"}).init(params)
+    with pytest.raises(TypeError, match="no mesh is set"):
+        optimizer(shardings=P()).init(params)
+    with pytest.raises(ValueError, match="'heads', which has only 2 axes"):
+        optimizer(shardings=shardings["up"].update(spec=P(None, None, "shard"))).init(params)
+
+
+@pytest.mark.parametrize("form", ["one", "prefix", "specs", "one spec"])
+def test_every_form_of_shardings_gives_the_same_program(form):
+    mesh, spec = make_mesh({"x": 8}, AUTO), P("x", None)
+    one, shapes = NamedSharding(mesh, spec), {"mlp": {"up": (16, 24), "down": (24, 16), "b": (8,)}}
+    whole = {"mlp": {"up": one, "down": one, "b": NamedSharding(mesh, P("x"))}}
+    params = jax.device_put(truth.normal(shapes), whole)
+    specs = jax.tree.map(lambda s: s.spec, whole)
+    given = {"one": one, "prefix": {"mlp": one}, "specs": specs, "one spec": spec}[form]
+
+    def program(shardings):
+        tx = mx.muon(0.1, shardings=shardings)
+        state = tx.init(params)
+        assert optax.tree.get(state, "momentum")["mlp"]["up"].sharding.is_equivalent_to(one, 2)
+        return jax.jit(tx.update).lower(params, state, params).as_text()
+
+    with jax.set_mesh(mesh):
+        assert program(given) == program(whole)
+
+
+def test_auto_axes_without_shardings_warn_once():
+    params = jax.device_put({"w": np.ones((8, 8), "f")}, shardings_on("fsdp", AUTO)["heads"])
+    placement._advise_shardings.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        mx.muon(0.1, shardings={"w": params["w"].sharding}).init(params)
+        alone = {"w": jnp.ones((8, 8))}
+        mx.muon(0.1, shardings={"w": alone["w"].sharding}).init(alone)
+        assert not caught
+        mx.muon(0.1).init(params), mx.muon(0.2).init(params)
+    assert ["Pass shardings=" in str(w.message) for w in caught] == [True]
 
 
 def test_master_weights_and_qk_clip_on_sharded_scanned_weights():
@@ -245,39 +283,85 @@ def sharded_leaves(draw):
     )
 
 
-@pytest.mark.parametrize("by_columns", [False, True])
-@settings(max_examples=12)
-@given(st.lists(sharded_leaves(), min_size=1, max_size=2), st.sampled_from([1, 2**27]))
-def test_any_spec_any_split_on_either_route(by_columns, leaves, cap):
+@contextlib.contextmanager
+def forced(choose):
+    """Makes `choose(all possible deals)` the cheapest, and keeps that out of JAX's caches."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sharing, "cheapest", lambda t, *_: choose(list(sharing._deals(t, False))))
+        yield next(UNUSED)
+
+
+UNUSED = itertools.count(1)
+
+
+@settings(max_examples=18)
+@given(
+    st.lists(sharded_leaves(), min_size=1, max_size=2),
+    st.sampled_from([0, 2**27]),
+    st.none() | st.integers(0, 30),
+)
+def test_any_spec_any_split_in_place_or_dealt_in_any_way(leaves, cap, way):
     mesh = make_mesh(dict.fromkeys("abc", 2), EXPLICIT)
     layout = {f"w{i}": matrix for i, (_, _, matrix) in enumerate(leaves)}
     grads = truth.normal({f"w{i}": shape for i, (shape, _, _) in enumerate(leaves)})
     placed = {f"w{i}": NamedSharding(mesh, spec) for i, (_, spec, _) in enumerate(leaves)}
-    # The cap differs by route so that no trace of the other route is reused.
-    options = mx.NewtonSchulz(dtype=jnp.float32, bucket_bytes=cap + by_columns + 1)
-    tx = mx.muon_split(layout, newton_schulz=options, scale="spectral")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(buckets, "_cheapest", lambda bucket, *_: (by_columns, bucket.spare_axes))
+    with forced(lambda deals: None if way is None else deals[-1 - way % len(deals)]) as fresh:
+        options = mx.NewtonSchulz(dtype=jnp.float32, bucket_bytes=cap + fresh, plan="cpu")
+        tx = mx.muon_split(layout, newton_schulz=options, scale="spectral")
         updates = jax.jit(lambda g: tx.update(g, tx.init(g))[0])(jax.device_put(grads, placed))
     for leaf, matrix in layout.items():
         assert truth.error(updates[leaf], truth.muon_step(grads[leaf], matrix, "spectral")) < 2e-4
 
 
-@pytest.mark.parametrize("platform", ["tpu", "cuda"])
-def test_the_update_lowers_for_accelerators(platform):
+@pytest.mark.parametrize(
+    ("plan", "deal", "manual", "tolerance"),
+    [
+        ("cpu", sharing.Deal(("d",), 2, 2), True, 2e-4),
+        ("cpu", sharing.Deal((), 1, 2), True, 2e-4),
+        ("tpu", sharing.Deal(("d",), 1, 4), False, 0.08),
+        ("gpu", sharing.Deal((), 2, 1), False, 0.02),
+        ("tpu", None, True, 0.08),
+    ],
+    ids=str,
+)
+def test_a_group_of_devices_shares_a_block(plan, deal, manual, tolerance):
+    """Two kinds of tiling in one bucket, in waves, with columns that do not divide."""
+    mesh = make_mesh({"f": 2, "d": 2, "t": 2}, EXPLICIT)
+    specs = {"up": P(None, "f", "t"), "down": P(None, ("t", "f"))}
+    grads = truth.normal({"up": (2, 64, 260), "down": (3, 260, 64)})
+    placed = {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
+    with forced(lambda _: deal) as fresh:
+        options = mx.NewtonSchulz("jordan", plan=plan, bucket_bytes=fresh)
+        tx = mx.muon_split({"*": mx.Matrix()}, newton_schulz=options, shardings=placed)
+
+        def update(g):
+            return tx.update(g, tx.init(g))[0]
+
+        if manual:
+            update = jax.shard_map(update, mesh=mesh, in_specs=(specs,), out_specs=specs)
+        updates = jax.jit(update)(jax.device_put(grads, placed))
+    for leaf, g in grads.items():
+        expected = truth.muon_step(g, mx.Matrix(), coefficients="jordan")
+        assert truth.error(updates[leaf], expected) < tolerance
+
+
+@pytest.mark.parametrize(("platform", "half"), [("tpu", "bf16"), ("cuda", "f16")])
+def test_the_update_lowers_for_accelerators(platform, half):
     mesh = make_mesh({"fsdp": 4, "tensor": 2}, EXPLICIT)
     sharding = NamedSharding(mesh, P(None, "fsdp", "tensor"))
-    params = {"layers": jax.ShapeDtypeStruct((8, 1024, 2048), jnp.float32, sharding=sharding)}
+    params = {"layers": jax.ShapeDtypeStruct((8, 1024, 4096), jnp.float32, sharding=sharding)}
 
     def products(options):
         tx = mx.muon(1e-3, newton_schulz=options)
         update = jax.jit(lambda p: tx.update(p, tx.init(p), p))
         text = jax.export.export(update, platforms=[platform])(params).mlir_module()
         assert text.count("stablehlo.all_to_all") == 2
+        assert ("tpu_custom_call" in text) == (options.symmetric == "kernel" and platform == "tpu")
         return [line for line in text.splitlines() if "stablehlo.dot_general" in line]
 
     fast, exact = products(mx.NewtonSchulz()), products(FLOAT32)
-    assert len(fast) == 3
-    assert all(line.count("xbf16>") == 2 and "xf32>" in line.split("->")[1] for line in fast)
+    assert fast
+    assert all(line.split("->")[0].count(f"x{half}>") == 2 for line in fast)  # A T4 has no bf16.
     assert exact
-    assert all("HIGHEST" in line and "bf16" not in line for line in exact)
+    assert all("HIGHEST" in line and "f16" not in line for line in exact)
+    assert products(mx.NewtonSchulz(symmetric="kernel"))

@@ -1,0 +1,65 @@
+"""The description of a device that Newton-Schulz is planned from."""
+
+import dataclasses
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+
+# Multiples of matrices that are added to a product while it is still in float32.
+Terms = tuple[tuple[jax.Array, jax.Array], ...]
+
+
+class SymmetricKernel(Protocol):
+    """A hand-written `scale * a @ b.mT + terms` that computes half of a symmetric result."""
+
+    def __call__(
+        self, a: jax.Array, b: jax.Array, scale: jax.Array, terms: Terms, dtype: jnp.dtype
+    ) -> jax.Array | None:
+        """The result in `dtype`, or None for a shape that the kernel does not take."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """A kind of device. Costs are in the time of one FLOP of its quickest product.
+
+    Attributes:
+        half: The half-precision type of its quickest products, or None to stay in float32.
+        half_rows: The least rows for half precision. With few singular values its errors do not
+            average out.
+        half_gain: A run of steps on the Gram matrix multiplies small singular values by the
+            product of its a's, and rounding errors with them. This is the most that a run in
+            half precision may gain; 0 forbids such runs.
+        half_margin: By how much such a run's rounding may overshoot the largest singular value.
+        half_results: Whether a product that ends in half precision is rounded as it leaves the
+            matrix unit, because what is added to it takes a pass over memory of its own.
+        float32_cost: The cost of a FLOP in true float32.
+        memory_cost: The cost of a byte read from or written to memory.
+        link_cost: The cost of a byte that a collective brings from other devices.
+        tile: The least rows of a tile, if symmetric products gain from being done by tiles.
+        depth: The least columns at which tiles save more than it costs to put them together.
+        kernel: A kernel for symmetric products, to use in place of tiles.
+        loops: Whether blocks are quicker one after another, each in cache, than in a batch.
+        fenced: Whether the compiler must be kept from folding transposes into half products.
+        emulated: Whether a CPU stands in for the device: operands are rounded as the device
+            would round them, and multiplied in float32.
+    """
+
+    half: jnp.dtype | None
+    half_rows: int = 64
+    half_gain: float = 0
+    half_margin: float = 1
+    half_results: bool = False
+    float32_cost: float = 1
+    memory_cost: float = 0
+    link_cost: float = 1000
+    tile: int | None = None
+    depth: int = 0
+    kernel: SymmetricKernel | None = None
+    loops: bool = False
+    fenced: bool = False
+    emulated: bool = False
+
+
+# Plain bfloat16 steps with whole products: the fewest tricks, for any accelerator.
+PLAIN = Backend(jnp.dtype(jnp.bfloat16), float32_cost=16)

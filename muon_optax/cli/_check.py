@@ -1,0 +1,203 @@
+"""What `muon-optax check` does. It needs JAX and Optax, and nothing else."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+import muon_optax as mx
+from muon_optax.backends.choice import backend_for
+from muon_optax.linalg.accuracy import Accuracy, specimens
+from muon_optax.linalg.plan import make_plan
+
+Options = dict[str, str]
+Shapes = dict[str, tuple[int, ...]]
+
+# What may be the quickest on each platform. All keep the default coefficients.
+CANDIDATES: dict[str, list[Options]] = {
+    "cpu": [{"plan": "cpu"}, {"plan": "cpu", "symmetric": "off"}, {"plan": "cpu_bfloat16"}],
+    "gpu": [{"plan": "gpu"}, {"plan": "gpu", "symmetric": "off"}, {"plan": "plain"}],
+    "tpu": [
+        {"plan": "tpu"},
+        {"plan": "tpu", "symmetric": "kernel"},
+        {"plan": "tpu", "symmetric": "off"},
+        {"plan": "plain"},
+    ],
+}
+# These change the update, so they are shown but never advised.
+VARIANTS: list[Options] = [{"coefficients": "cubic"}, {"dtype": "float32"}]
+EMULATED: list[Options] = [{"plan": "gpu"}, {"plan": "tpu"}, {"plan": "tpu", "symmetric": "kernel"}]
+
+
+def check_devices(seconds: float) -> bool:
+    """Prints the table, and returns whether every path that runs here is right."""
+    deadline, devices = time.monotonic() + seconds, jax.local_devices()
+    platform = devices[0].platform if devices[0].platform in CANDIDATES else "gpu"
+    mesh = Mesh(np.array(devices), ("fsdp",), axis_types=(AxisType.Auto,))
+    candidates, default = CANDIDATES[platform], {"plan": mx.NewtonSchulz().plan_on(platform)}
+    _say(f"{len(devices)} × {devices[0].device_kind}; JAX {jax.__version__}", end="")
+    _say(f", Optax {optax.__version__}. The default here is {_name(default)}.\n")
+
+    _say(f"{'Against float64':<34}{'error':>9}{'spectral norm':>15}")
+    right, usable = True, []
+    for options in candidates + VARIANTS + (EMULATED if platform == "cpu" else []):
+        try:
+            error, norm, ok = accuracy(mx.NewtonSchulz(**options), mesh, platform)  # type: ignore[arg-type]
+        except Exception as failure:  # Compilers refuse in many ways; none makes a wrong update.
+            _say(f"{_name(options):<34}  does not run here: {_first_line(failure)}")
+            right &= options != default
+            continue
+        _say(f"{_name(options):<34}{error:>9.2%}{norm:>15.3f}  {'ok' if ok else 'WRONG'}")
+        right &= ok
+        usable += [options] if ok and options in candidates + VARIANTS[:1] else []
+
+    if seconds:
+        speeds = _race(usable, workloads(platform), mesh, deadline)
+        timed = [options for options in candidates if _name(options) in speeds]
+        if timed:
+            _advise(max(timed, key=lambda options: speeds[_name(options)]), default, speeds)
+    if not right:
+        _say("\nA path is wrong, or the default does not run: select one that is marked ok.")
+    return right
+
+
+def accuracy_shapes(platform: str) -> list[tuple[int, int]]:
+    """Blocks that take plain steps, runs on the Gram matrix, and tiles."""
+    return [(256, 256), (64, 3072), (384, 1536) if platform == "cpu" else (2048, 4096)]
+
+
+def accuracy(options: mx.NewtonSchulz, mesh: Mesh, platform: str) -> Accuracy:
+    """The worst over the shapes. On several devices the blocks travel, and are shared too."""
+    backend, found = backend_for(options.plan, options.symmetric, platform), []
+    for shape in accuracy_shapes(platform):
+        sample = specimens(*shape)
+        sharding = _sharding(mesh, sample.blocks.shape)
+        tx = mx.muon_split(
+            {"w": mx.Matrix()},
+            nesterov=False,
+            newton_schulz=options,
+            scale="none",
+            shardings=sharding,
+        )
+        grads = jax.device_put({"w": sample.blocks}, sharding)
+        updates, _ = jax.jit(tx.update)(grads, tx.init(grads))
+        found.append(sample.judge(updates["w"], make_plan(*shape, options, backend)))
+    errors, norms, verdicts = zip(*found, strict=True)
+    return Accuracy(max(errors), max(norms), all(verdicts))
+
+
+def workloads(platform: str) -> dict[str, Shapes]:
+    """GPT-2's layers, a Llama-8B layer, and experts. A CPU gets them a quarter as wide."""
+    width = 1024 if platform == "cpu" else 4096
+
+    def layers(count: int, width: int, hidden: int, keys: int, ups: int) -> Shapes:
+        attention = {"qo": (2 * count, width, width), "kv": (2 * count, width, keys)}
+        return attention | {"up": (ups * count, width, hidden), "down": (count, hidden, width)}
+
+    small, count = width * 3 // 16, width // 128
+    return {
+        f"GPT-2 {small}": layers(12, small, 4 * small, small, ups=1),
+        f"Llama {width}": layers(1, width, width * 7 // 2, width // 4, ups=2),
+        f"experts {width // 2}": {
+            "up": (2 * count, width // 2, small),
+            "down": (count, small, width // 2),
+        },
+    }
+
+
+def _race(
+    contenders: list[Options], loads: dict[str, Shapes], mesh: Mesh, deadline: float
+) -> dict[str, float]:
+    """Prints step times, and returns the mean speed over Optax's of those that ran every load."""
+    _say(f"\n{'Step, ms (Optax ÷ ours)':<34}" + "".join(f"{name:>20}" for name in loads))
+    peer: list[float | None] = []
+    speeds = {}
+    for options in [None, *contenders]:
+        _say(f"{'optax.contrib.muon' if options is None else _name(options):<34}", end="")
+        ratios = []
+        for i, shapes in enumerate(loads.values()):
+            taken = None
+            cell = "out of time"
+            if time.monotonic() < deadline:
+                try:
+                    taken = _step_seconds(functools.partial(_optimizer, options), shapes, mesh)
+                    cell = f"{taken * 1e3:.1f}"
+                except jax.errors.JaxRuntimeError as failure:
+                    cell = _first_line(failure)[:18]
+            if options is None:
+                peer.append(taken)
+            elif taken and (theirs := peer[i]):
+                ratios.append(theirs / taken)
+                cell += f" ({ratios[-1]:.2f}×)"
+            _say(f"{cell:>20}", end="")
+        _say("")
+        if options is not None and ratios and len(ratios) == sum(map(bool, peer)):
+            speeds[_name(options)] = statistics.geometric_mean(ratios)
+    return speeds
+
+
+def _optimizer(options: Any, shardings: dict[str, NamedSharding]) -> optax.GradientTransformation:
+    if options is None:
+        axes = dict.fromkeys(shardings, optax.contrib.MuonDimensionNumbers(-2, -1))
+        return optax.contrib.muon(1e-3, muon_weight_dimension_numbers=axes)
+    method = mx.NewtonSchulz(**options)
+    return mx.muon(1e-3, {"*": mx.Matrix()}, newton_schulz=method, shardings=shardings)
+
+
+def _step_seconds(make: Callable[..., Any], shapes: Shapes, mesh: Mesh) -> float:
+    """The median time of update and apply, over a second's worth of steps and at least three."""
+    shardings = {name: _sharding(mesh, shape) for name, shape in shapes.items()}
+    params, grads = ({n: _normal(shapes[n], shardings[n]) for n in shapes} for _ in range(2))
+    tx = make(shardings)
+
+    def step(params: Any, state: Any, grads: Any) -> Any:
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    state = jax.tree.map(lambda x: x if x.ndim else jax.device_put(x, everywhere), tx.init(params))
+    placed = jax.tree.map(lambda x: x.sharding, (params, state))
+    jitted = jax.jit(step, donate_argnums=(0, 1), out_shardings=placed)
+    compiled, times = jitted.lower(params, state, grads).compile(), [0.0]
+    while len(times) < 4 or (sum(times) < 1 and len(times) < 50):
+        start = time.perf_counter()
+        params, state = jax.block_until_ready(compiled(params, state, grads))
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _normal(shape: tuple[int, ...], sharding: NamedSharding) -> jax.Array:
+    values = jax.random.normal(jax.random.key(0), shape, jnp.float32)
+    return jax.lax.with_sharding_constraint(values, sharding)
+
+
+def _sharding(mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(None, None if shape[1] % mesh.size else "fsdp"))
+
+
+def _advise(best: Options, default: Options, speeds: dict[str, float]) -> None:
+    _say(f"\nQuickest: {_name(best)}, {speeds[_name(best)]:.2f} times as fast as Optax's Muon.")
+    if best == default:
+        _say("It is the default here, so there is nothing to set. To pin it:")
+    flags = " ".join(f"--set optimizer.newton_schulz.{key}={value}" for key, value in best.items())
+    _say(f"  mx.muon(..., newton_schulz=mx.NewtonSchulz({_name(best)}))")
+    _say(f"  muon-optax train {flags}")
+
+
+def _name(options: Options) -> str:
+    return ", ".join(f'{key}="{value}"' for key, value in options.items())
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:160]
+
+
+_say = functools.partial(print, flush=True)

@@ -1,0 +1,112 @@
+"""Chooses how the devices of a mesh share a bucket's blocks, by the time of the busiest device.
+
+There are two ways. Blocks can stay *in place*, with every device that holds a shard joining in
+each product. Or they are *dealt*: one all-to-all gives each block to an owner, which is a single
+device or, when there are fewer blocks than devices, a grid of several.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+from jax import lax
+
+from muon_optax.distributed.shards import MeshAxes
+from muon_optax.distributed.stacks import Tiling
+from muon_optax.linalg.plan import IterationPlan
+
+
+@dataclasses.dataclass(frozen=True)
+class Deal:
+    """Blocks go to owners of `rows` by `columns` devices each.
+
+    Attributes:
+        spare: The mesh axes with copies that share the work, at the price of an all-gather.
+        rows: Over how many devices a block's rows are spread.
+        columns: Over how many its columns are.
+    """
+
+    spare: MeshAxes = ()
+    rows: int = 1
+    columns: int = 1
+
+    def part(self, tilings: Sequence[Tiling]) -> tuple[int, int]:
+        """The shape that one device gets. Columns of zeros, which are harmless, make it divide."""
+        rows, columns = tilings[0].shape
+        unit = math.lcm(*(columns // tiling.columns for tiling in tilings))
+        return rows // self.rows, math.ceil(columns / (unit * self.columns)) * unit
+
+
+def cheapest(
+    tilings: Sequence[Tiling], counts: Sequence[int], plan: IterationPlan, custom: bool
+) -> Deal | None:
+    """The quickest deal, or None to stay in place.
+
+    Args:
+        tilings: How each of a bucket's stacks is sharded, turned so that its blocks are wide.
+        counts: The blocks in each stack.
+        plan: The iteration on a whole block.
+        custom: Whether a user's function does the work, and so needs whole blocks.
+    """
+    bucket, link = tilings[0].bucket, plan.backend.link_cost
+    senders = lax.axis_size(bucket.sharded_axes)
+    # A CPU's collectives are float32 whatever they carry.
+    width = 4 if plan.backend.loops or custom else plan.dtype.itemsize
+    costs: dict[Deal | None, float] = {}
+    if not (custom and senders > 1):
+        costs[None] = sum(
+            count * shared(plan, bucket.rows, t.rows, t.columns, bool(t.column_axes))[1]
+            for t, count in zip(tilings, counts, strict=True)
+        )
+    for deal in _deals(tilings, custom):
+        copies = lax.axis_size(deal.spare)
+        owners = copies * senders // (deal.rows * deal.columns)
+        rows, columns = deal.part(tilings)
+        moves = 2 * (senders > 1) + (copies if copies > 1 else 0)  # There, back, to the copies.
+        work = shared(plan, bucket.rows, rows, columns, deal.columns > 1)[1]
+        costs[deal] = math.ceil(sum(counts) / owners) * (
+            work + link * moves * width * rows * columns
+        )
+    return min(costs, key=costs.__getitem__)
+
+
+def _deals(tilings: Sequence[Tiling], custom: bool) -> Iterator[Deal]:
+    bucket = tilings[0].bucket
+    for used in range(len(bucket.spare_axes) + 1):
+        spare = bucket.spare_axes[:used]
+        devices = lax.axis_size(spare + bucket.sharded_axes)
+        for size in [1] if custom else _divisors(devices):
+            for rows in _divisors(math.gcd(size, *(tiling.rows for tiling in tilings))):
+                yield Deal(spare, rows, size // rows)
+
+
+def _divisors(n: int) -> list[int]:
+    return [d for d in range(1, n + 1) if n % d == 0]
+
+
+def shared(
+    plan: IterationPlan, all_rows: int, rows: int, columns: int, summed: bool
+) -> tuple[IterationPlan, float]:
+    """The quickest form of a plan for a device with `rows` by `columns` of a block, and its cost.
+
+    With all the rows, a device sums Gram matrices with its peers if it is `summed`, and then
+    either repeats the small products that they do, or avoids those with a `narrow` plan. With
+    some of the rows, it also gathers its columns of X, and of AX, at every step.
+    """
+    if rows == all_rows and not summed:
+        return plan, plan.cost(rows, columns)
+    link, costs = plan.backend.link_cost, {}
+    sums = link * 4 * rows * all_rows * summed
+    if rows == all_rows:
+        for form in (plan, plan.stepwise(), plan.narrowed()):
+            costs[form] = form.cost(rows, columns) + len(form.runs) * sums
+    else:
+        form = dataclasses.replace(plan.narrowed(), tiles=1)
+        gathers = sum(1 + (c != 0) for ((_, _, c),) in form.runs)
+        width = 4 if plan.backend.loops else plan.dtype.itemsize
+        costs[form] = (
+            form.cost(all_rows, columns) * rows / all_rows
+            + len(form.runs) * sums
+            + link * gathers * width * all_rows * columns
+        )
+    return min(costs.items(), key=lambda item: item[1])

@@ -1,0 +1,66 @@
+"""`muon-optax check`: it passes right paths, fails wrong ones, and needs only JAX and Optax."""
+
+import re
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from muon_optax.cli import _check, main
+from muon_optax.linalg import iteration
+
+# A finder that makes every other dependency look as if it were not installed.
+ALONE = """
+import runpy, sys
+class Absent:
+    def find_spec(name, path=None, target=None):
+        if name.partition(".")[0] in {names}:
+            raise ModuleNotFoundError(f"No module named {{name!r}}", name=name)
+sys.meta_path.insert(0, Absent)
+from muon_optax.cli import _check
+_check.CANDIDATES["cpu"][1:] = _check.VARIANTS[:] = _check.EMULATED[:] = []
+_check.accuracy_shapes = lambda platform: [(16, 64)]
+_check.workloads = lambda platform: {{"tiny": {{"w": (2, 8, 16)}}}}
+runpy.run_module("muon_optax", run_name="__main__")
+"""
+OTHERS = "flax grain datasets orbax tqdm fsspec etils pyarrow matplotlib tokenizers yaml httpx2"
+
+
+@pytest.fixture
+def small(monkeypatch):
+    monkeypatch.setattr(_check, "accuracy_shapes", lambda platform: [(16, 64)])
+    monkeypatch.setattr(_check, "workloads", lambda platform: {"tiny": {"w": (2, 8, 16)}})
+    monkeypatch.setattr(_check, "VARIANTS", [])
+    monkeypatch.setattr(_check, "EMULATED", [])
+
+
+def test_it_needs_only_jax_and_optax():
+    code = ALONE.format(names=set(OTHERS.split()))
+    done = subprocess.run([sys.executable, "-c", code, "check"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r'plan="cpu" +0\.0\d% +1\.1\d\d  ok', done.stdout)
+    assert re.search(r'plan="cpu" +[\d.]+ \([\d.]+×\)', done.stdout)
+    assert 'mx.NewtonSchulz(plan="cpu")' in done.stdout
+
+
+def test_a_wrong_path_is_named_and_never_advised(small, monkeypatch, capsys):
+    right = iteration.product
+
+    def wrong_in_float16(backend, a, b, *args, **kwargs):
+        return right(backend, a, b, *args, **kwargs) * (0.7 if a.dtype == "float16" else 1)
+
+    monkeypatch.setattr(iteration, "product", wrong_in_float16)
+    monkeypatch.setitem(_check.CANDIDATES, "cpu", [{"plan": "cpu"}, {"plan": "gpu"}])
+    try:
+        assert main(["check"]) == 1
+    finally:
+        jax.clear_caches()
+    shown = capsys.readouterr().out
+    assert re.search(r'plan="cpu".* ok\nplan="gpu".* WRONG\n', shown)
+    assert shown.count('plan="gpu"') == 1
+
+
+def test_a_negative_time_is_refused(capsys):
+    assert main(["check", "--seconds", "-1"]) == 1
+    assert "--seconds" in capsys.readouterr().err
