@@ -14,8 +14,9 @@ import muon_optax as mx
 from benchmarks.hlo import Cost, count
 
 HEADER = (
-    "| Case | Optimizer | GFLOP | Collectives | MiB moved | MiB temporary | Compile s |\n"
-    "|---|---|--:|--:|--:|--:|--:|"
+    "Ours / Optax's. Cost is FLOPs plus 1,000 for each byte moved, over Optax's.\n\n"
+    "| Case | GFLOP | Collectives | MiB moved | Cost | MiB temporary | Compile s | Misses |\n"
+    "|---|--:|--:|--:|--:|--:|--:|---|"
 )
 
 
@@ -28,14 +29,30 @@ class Leaf:
     split: mx.Split | None = None
 
 
+IN, OUT = PartitionSpec(None, "fsdp", "model"), PartitionSpec(None, "model", "fsdp")
+LLAMA_8B = {
+    "qkv": Leaf((32, 4096, 6144), IN, mx.Split.qkv(32, 128, kv_heads=8)),
+    "o": Leaf((32, 4096, 4096), OUT),
+    "gate": Leaf((32, 4096, 14336), IN),
+    "up": Leaf((32, 4096, 14336), IN),
+    "down": Leaf((32, 14336, 4096), OUT),
+}
+
+
 def auto_mesh(devices: Any, **sizes: int) -> Mesh:
     """A mesh of Auto axes, the only kind on which Optax's Muon runs."""
     shape, kinds = tuple(sizes.values()), (AxisType.Auto,) * len(sizes)
     return jax.make_mesh(shape, tuple(sizes), kinds, devices=devices[: math.prod(shape)])
 
 
-def measure(who: str, leaves: dict[str, Leaf], mesh: Mesh) -> tuple[Cost, float]:
-    """The cost of update and apply with donated buffers, and the seconds to trace and compile.
+def measure(
+    who: str,
+    leaves: dict[str, Leaf],
+    mesh: Mesh,
+    method: mx.NewtonSchulz | None = None,
+    flags: dict[str, str] | None = None,
+) -> tuple[Cost, float]:
+    """The cost of update and apply with donated buffers, and the CPU seconds to trace and compile.
 
     `who` is "Optax", "ours", or "ours, not told" for ours without `shardings=`.
     """
@@ -49,7 +66,8 @@ def measure(who: str, leaves: dict[str, Leaf], mesh: Mesh) -> tuple[Cost, float]
         tx = optax.contrib.muon(1e-3, muon_weight_dimension_numbers=axes)
     else:
         layout = {name: mx.Matrix(split=leaf.split) for name, leaf in leaves.items()}
-        tx = mx.muon(1e-3, layout, shardings=shardings if who == "ours" else None)
+        told = shardings if who == "ours" else None
+        tx = mx.muon(1e-3, layout, newton_schulz=method or mx.NewtonSchulz(), shardings=told)
 
     def place(path: Any, x: Any) -> Any:
         sharding = shardings.get(
@@ -63,18 +81,35 @@ def measure(who: str, leaves: dict[str, Leaf], mesh: Mesh) -> tuple[Cost, float]
 
     state = jax.tree.map_with_path(place, jax.eval_shape(tx.init, params))
     results = jax.tree.map(lambda x: x.sharding, (params, state))
-    start = time.perf_counter()
+    jax.clear_caches()
+    start = time.process_time()
     jitted = jax.jit(step, donate_argnums=(0, 1), out_shardings=results)
-    compiled = jitted.lower(params, state, params).compile()
-    seconds = time.perf_counter() - start
+    compiled = jitted.lower(params, state, params).compile(flags)
+    seconds = time.process_time() - start
     return count(compiled), seconds
 
 
-def report(case: str, who: str, leaves: dict[str, Leaf], mesh: Mesh) -> None:
-    """Prints a row of the table."""
-    cost, seconds = measure(who, leaves, mesh)
+def report(
+    case: str, leaves: dict[str, Leaf], mesh: Mesh, who: str = "ours", **options: Any
+) -> tuple[Cost, Cost]:
+    """Prints a row of the table, with the aims that it misses, and returns both costs."""
+    (ours, seconds), (peer, peer_seconds) = (
+        measure(name, leaves, mesh, **options) for name in (who, "Optax")
+    )
+    cost = (ours.flops + 1000 * ours.bytes) / (peer.flops + 1000 * peer.bytes)
+    aims = {
+        "cost": cost <= 1,
+        "memory": ours.temporary <= max(2 * peer.temporary, 4 * mx.NewtonSchulz().bucket_bytes),
+        "compile time": seconds <= 2 * peer_seconds,
+    }
+
+    def both(field: str, unit: float = 1) -> str:
+        return " / ".join(f"{getattr(c, field) / unit:,.0f}" for c in (ours, peer))
+
     print(
-        f"| {case} | {who} | {cost.flops / 1e9:,.0f} | {cost.collectives:,} "
-        f"| {cost.bytes / 2**20:,.0f} | {cost.temporary / 2**20:,.0f} | {seconds:.1f} |",
+        f"| {case} | {both('flops', 1e9)} | {both('collectives')} | {both('bytes', 2**20)} "
+        f"| {cost:.2f} | {both('temporary', 2**20)} | {seconds:.1f} / {peer_seconds:.1f} "
+        f"| {', '.join(aim for aim, met in aims.items() if not met)} |",
         flush=True,
     )
+    return ours, peer

@@ -54,6 +54,8 @@ def count(compiled: jax.stages.Compiled) -> Cost:
         for op in computations[name].values():
             if op.opcode in ("dot", "convolution"):
                 cost.flops += times * _flops(op, computations[name])
+            elif op.opcode == "custom-call" and '"__cublas' in op.rest:
+                cost.flops += times * _flops(op, computations[name])
             elif kind := _COLLECTIVE.fullmatch(op.opcode):
                 # A TPU's asynchronous collective shows in several fusions, under one chain id.
                 chain = re.search(r'chain_id="(\d+)"', op.rest)
@@ -90,6 +92,9 @@ def _flops(op: _Instruction, scope: dict[str, _Instruction]) -> int:
     if op.opcode == "dot":
         axes = re.search(r"lhs_contracting_dims=\{([\d,]*)\}", op.rest)[1].split(",")
         depth = math.prod(left[int(axis)] for axis in axes if axis)
+    elif op.opcode == "custom-call":
+        axes = re.search(r'"lhs_contracting_dimensions":\[(.*?)\]', op.rest)[1]
+        depth = math.prod(left[int(axis)] for axis in re.findall(r"\d+", axes))
     else:  # A TPU's product, whose window only stands for batch axes.
         depth = right[re.search(r"dim_labels=\w+_(\w+)->", op.rest)[1].index("i")]
     return 2 * math.prod(_dims(op.shape)) * depth

@@ -1,19 +1,18 @@
 """Counts FLOPs, collectives, bytes and memory a device beside Optax, on simulated CPU devices.
 
-    python -m benchmarks.mesh [WORD ...]     # only the cases whose names hold one of the words
+    python -m benchmarks.mesh [--plan tpu] [WORD ...]
 
-Nothing runs: the figures are read from the compiled programs.
+Words select cases by name. Nothing runs: the figures are read from the compiled programs.
 """
 
-import sys
+import argparse
 
 import jax
 from jax.sharding import PartitionSpec as P
 
-from benchmarks.compiled import HEADER, Leaf, auto_mesh, report
+import muon_optax as mx
+from benchmarks.compiled import HEADER, LLAMA_8B, Leaf, auto_mesh, report
 from benchmarks.workloads import transformer
-
-BOTH, ALL = ("ours", "Optax"), ("ours", "ours, not told", "Optax")
 
 
 def layers(count: int, fsdp: str | None, tensor: str | None, width: int = 1024) -> dict[str, Leaf]:
@@ -35,32 +34,39 @@ def few(shape: tuple[int, int], spec: P) -> dict[str, Leaf]:
 
 EXPERTS = {"up": Leaf((64, 1024, 512), P("e")), "down": Leaf((64, 512, 1024), P("e"))}
 CASES = {
-    "96 matrices, FSDP 8": (layers(16, "f", None), {"f": 8}, ALL),
-    "96 matrices, 2-D 4×2": (layers(16, "f", "t"), {"f": 4, "t": 2}, ALL),
-    "96 matrices, FSDP 64": (layers(16, "f", None), {"f": 64}, BOTH),
-    "96 matrices, 2-D 8×8": (layers(16, "f", "t"), {"f": 8, "t": 8}, BOTH),
-    "96 matrices, replicated 8": (layers(16, None, None), {"d": 8}, ALL),
-    "128 experts, own axis 8": (EXPERTS, {"e": 8}, BOTH),
-    "2 of 4096×16384, FSDP 64": (few((4096, 16384), P("f")), {"f": 64}, BOTH),
-    "2 of 8192×8192, 2-D 8×8": (few((8192, 8192), P("f", "t")), {"f": 8, "t": 8}, BOTH),
-    "2 of 1024×65536, tensor 64": (few((1024, 65536), P(None, "t")), {"t": 64}, BOTH),
-    "2 of 1024×1024, FSDP 8": (few((1024, 1024), P("f")), {"f": 8}, BOTH),
-    "960 matrices, FSDP 8": (layers(160, "f", None), {"f": 8}, ("ours",)),
-    "96 scanned, FSDP 8": (scanned(16), {"f": 8}, BOTH),
-    "960 scanned, FSDP 8": (scanned(160), {"f": 8}, BOTH),
-    "48 layers, FSDP 8": (layers(48, "f", None), {"f": 8}, BOTH),
-    "48 layers, one device": (layers(48, None, None), {"d": 1}, BOTH),
+    "96 matrices, FSDP 8": (layers(16, "f", None), {"f": 8}),
+    "96 matrices, 2-D 4×2": (layers(16, "f", "t"), {"f": 4, "t": 2}),
+    "96 matrices, FSDP 64": (layers(16, "f", None), {"f": 64}),
+    "96 matrices, 2-D 8×8": (layers(16, "f", "t"), {"f": 8, "t": 8}),
+    "96 matrices, replicated 8": (layers(16, None, None), {"d": 8}),
+    "128 experts, own axis 8": (EXPERTS, {"e": 8}),
+    "2 of 4096×16384, FSDP 64": (few((4096, 16384), P("f")), {"f": 64}),
+    "2 of 8192×8192, 2-D 8×8": (few((8192, 8192), P("f", "t")), {"f": 8, "t": 8}),
+    "2 of 1024×65536, tensor 64": (few((1024, 65536), P(None, "t")), {"t": 64}),
+    "2 of 1024×1024, FSDP 8": (few((1024, 1024), P("f")), {"f": 8}),
+    "Llama-8B, 4×4": (LLAMA_8B, {"fsdp": 4, "model": 4}),
+    "Llama-8B, 16×16": (LLAMA_8B, {"fsdp": 64, "model": 4}),
+    "96 scanned, FSDP 8": (scanned(16), {"f": 8}),
+    "960 scanned, FSDP 8": (scanned(160), {"f": 8}),
+    "48 layers, FSDP 8": (layers(48, "f", None), {"f": 8}),
+    "48 layers, one device": (layers(48, None, None), {"d": 1}),
 }
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("words", nargs="*", default=[""])
+    parser.add_argument("--plan", default="auto")
+    args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 64)
+    jax.config.update("jax_num_cpu_devices", 256)
+    method = mx.NewtonSchulz(plan=args.plan)
     print(HEADER)
-    for case, (leaves, sizes, contenders) in CASES.items():
-        if any(word in case for word in sys.argv[1:] or [""]):
-            for who in contenders:
-                report(case, who, leaves, auto_mesh(jax.devices(), **sizes))
+    untold = "96 matrices, FSDP 8, without `shardings=`"
+    for case, (leaves, sizes) in (CASES | {untold: CASES["96 matrices, FSDP 8"]}).items():
+        if any(word in case for word in args.words):
+            who = "ours, not told" if case == untold else "ours"
+            report(case, leaves, auto_mesh(jax.devices(), **sizes), who, method=method)
 
 
 if __name__ == "__main__":

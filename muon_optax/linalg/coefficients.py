@@ -79,5 +79,5 @@ SCHEDULES = {
         half_runs=_BOTH,
     ),
     # Jordan's steps to grow the singular values, then two that settle them at 1.
-    "deepseek_v4": Schedule((*[_JORDAN] * 8, (2.0, -1.5, 0.5)), steps=10, half_runs=("float16",)),
+    "deepseek_v4": Schedule((*[_JORDAN] * 8, (2.0, -1.5, 0.5)), steps=10),
 }

@@ -29,6 +29,7 @@ class Peers:
 
 
 ALONE = Peers()
+_CENTRED_GAIN = 8.0  # Polar Express's last two steps gain 7.2, and the two before them 16.
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
@@ -174,16 +175,15 @@ def _steps_on_gram(
             backend, a, b, tiles=plan.tiles, dtype=into, axes=(-1, -2), **extras
         )
 
-    def polynomial(gram: jax.Array, triple: jax.Array, square: bool) -> _Polynomial:
+    def polynomial(gram: jax.Array, triple: Any, square: bool) -> _Polynomial:
         (a, b, c), gram = triple, gram.astype(dtype)
         if square:
             matrix = times(gram, gram, scale=c, terms=((b, gram),))
         else:
             matrix = (b * widened(backend, gram)).astype(dtype)
         if dtype != FLOAT32:
-            return _Polynomial(a, matrix)
-        identity = lax.broadcast_to_rank(jnp.eye(gram.shape[-1], dtype=dtype), gram.ndim)
-        return _Polynomial(None, matrix + a * identity)
+            return _Polynomial(a + jnp.zeros_like(matrix[..., :1, :1], FLOAT32), matrix)
+        return _Polynomial(None, matrix + a * _identity(gram))
 
     def step(square: bool, carry: tuple, triple: jax.Array) -> tuple[tuple, None]:
         gram, z, total = carry
@@ -194,10 +194,28 @@ def _steps_on_gram(
         shift = None if z.shift is None else z.shift * total.shift
         return (gram, z, _Polynomial(shift, times(z.matrix, total.matrix, terms=terms))), None
 
-    z = polynomial(gram, triples[0], shape[0])
+    centre = len(shape) > 1 and dtype == jnp.bfloat16
+    z = polynomial(*(_centred(gram, triples) if centre else (gram, triples[0])), shape[0])
     carry, start = (gram, z, z), 1
     for square, like in itertools.groupby(shape[1:]):
         stop = start + len(list(like))
         carry, _ = lax.scan(functools.partial(step, square), carry, triples[start:stop])
         start = stop
     return carry[2]
+
+
+def _centred(gram: jax.Array, triples: jax.Array) -> tuple[jax.Array, tuple]:
+    """A less its mean eigenvalue, and a run's first polynomial in terms of that.
+
+    Late in the iteration A has a large diagonal. Rounded to bfloat16, it makes the Z commute so
+    poorly that mirroring half of their product gives spectral norms of 1.17. But centring also
+    lets errors into the directions where A is zero, so a run that gains much goes without.
+    """
+    (a, b, c), gain = triples[0], jnp.abs(triples[:, 0].prod())
+    mean = jnp.diagonal(gram, 0, -2, -1).mean(-1)[..., None, None]
+    mean = jnp.where(gain <= _CENTRED_GAIN, mean, 0)
+    return gram - mean * _identity(gram), (a + (b + c * mean) * mean, b + 2 * c * mean, c)
+
+
+def _identity(like: jax.Array) -> jax.Array:
+    return lax.broadcast_to_rank(jnp.eye(like.shape[-1], dtype=like.dtype), like.ndim)

@@ -139,7 +139,8 @@ def test_half_precision_runs_are_as_good_as_plain_bfloat16(name):
     u, _, vt = np.linalg.svd(np.float64(blocks), full_matrices=False)
     distances = {}
     for backend in ("plain", "tpu", "gpu"):
-        results = run(blocks, plan_for(blocks.shape[1:], options, backend))
+        plan = plan_for(blocks.shape[1:], options, backend)
+        results = run(blocks, plan if backend == "plain" else dataclasses.replace(plan, tiles=2))
         assert spectral_norms(results).max() < norm_limit(options), backend
         distances[backend] = np.linalg.norm(results - u @ vt, axis=(1, 2))[2:]
         assert (distances[backend] < 1.1 * distances["plain"]).all(), backend
@@ -240,16 +241,17 @@ def test_scale_zero_and_non_finite_blocks(backend):
 
 @pytest.mark.parametrize("plan", ["cpu", "gpu"])
 def test_the_derivative_is_that_of_the_float64_iteration(plan):
-    x, weights, nudge = (np.float64(truth.normal((16, 64), seed)) for seed in range(3))
+    x, weights = (np.float64(truth.normal((16, 64), seed)) for seed in range(2))
     options = mx.NewtonSchulz("jordan", plan=plan)
 
     def value(x, fn):
         return 1e-12 * (fn(x, options) * weights.astype(x.dtype)).sum()  # Too small for float16.
 
     slope = jax.jit(jax.grad(functools.partial(value, fn=mx.orthogonalize)))
-    up, down = (value(x + h * nudge, plain_newton_schulz) for h in (1e-6, -1e-6))
-    ours = np.sum(slope(np.float32(x)) * nudge)
-    assert ours / ((up - down) / 2e-6) == pytest.approx(1, abs=1e-3 if plan == "cpu" else 0.08)
+    nudges = 1e-6 * np.eye(x.size).reshape(-1, *x.shape)
+    up, down = ([value(x + s * n, plain_newton_schulz) for n in nudges] for s in (1, -1))
+    exact = np.subtract(up, down).reshape(x.shape) / 2e-6
+    assert truth.error(slope(np.float32(x)), exact) < (1e-3 if plan == "cpu" else 0.02)
     assert np.isfinite(slope(np.zeros_like(x, np.float32))).all()
 
 
