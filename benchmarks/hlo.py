@@ -52,9 +52,7 @@ def count(compiled: jax.stages.Compiled) -> Cost:
 
     def visit(name: str, times: int, seen: set[str]) -> None:
         for op in computations[name].values():
-            if op.opcode in ("dot", "convolution"):
-                cost.flops += times * _flops(op, computations[name])
-            elif op.opcode == "custom-call" and '"__cublas' in op.rest:
+            if op.opcode in ("dot", "convolution") or 'custom_call_target="__cublas' in op.rest:
                 cost.flops += times * _flops(op, computations[name])
             elif kind := _COLLECTIVE.fullmatch(op.opcode):
                 # A TPU's asynchronous collective shows in several fusions, under one chain id.

@@ -37,6 +37,7 @@ class Backend:
         memory_cost: The cost of a byte read from or written to memory.
         link_cost: The cost of a byte that a collective brings from other devices.
         tile: The least rows of a tile, if symmetric products gain from being done by tiles.
+        most_tiles: n rows of tiles leave (n + 1) / 2n of the FLOPs, in n products to compile.
         depth: The least columns at which tiles save more than it costs to put them together.
         kernel: A kernel for symmetric products, to use in place of tiles.
         loops: Whether blocks are quicker one after another, each in cache, than in a batch.
@@ -54,6 +55,7 @@ class Backend:
     memory_cost: float = 0
     link_cost: float = 1000
     tile: int | None = None
+    most_tiles: int = 4
     depth: int = 0
     kernel: SymmetricKernel | None = None
     loops: bool = False

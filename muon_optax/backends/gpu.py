@@ -18,5 +18,6 @@ GPU = Backend(
     float32_cost=15,  # 990 TFLOP/s over 67.
     memory_cost=300,  # Over 3.35 TB/s.
     link_cost=2000,  # Over NVLink's 450 GB/s each way.
-    tile=1024,  # A smaller tile leaves most of the multiprocessors idle.
+    tile=768,  # A smaller tile leaves most of the multiprocessors idle.
+    most_tiles=5,
 )

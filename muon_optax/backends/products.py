@@ -8,8 +8,6 @@ from jax import lax
 
 from muon_optax.backends.backend import Backend, Terms
 
-_MOST_TILES = 4  # These leave 5/8 of the FLOPs. Eight would leave 9/16, in twice the kernels.
-
 
 def product(
     backend: Backend,
@@ -43,7 +41,7 @@ def tile_count(backend: Backend, rows: int, columns: int) -> int:
     """Into how many rows of tiles the symmetric products of a block are cut."""
     if backend.tile is None or columns < backend.depth:
         return 1
-    return max(1, min(_MOST_TILES, rows // backend.tile))
+    return max(1, min(backend.most_tiles, rows // backend.tile))
 
 
 def symmetric_product(

@@ -162,7 +162,9 @@ def _step_seconds(make: Callable[..., Any], shapes: Shapes, mesh: Mesh) -> float
         return optax.apply_updates(params, updates), state
 
     everywhere = NamedSharding(mesh, PartitionSpec())
-    state = jax.tree.map(lambda x: x if x.ndim else jax.device_put(x, everywhere), tx.init(params))
+    state = jax.tree.map(
+        lambda x: x if x.ndim > 1 else jax.device_put(x, everywhere), tx.init(params)
+    )
     placed = jax.tree.map(lambda x: x.sharding, (params, state))
     jitted = jax.jit(step, donate_argnums=(0, 1), out_shardings=placed)
     compiled, times = jitted.lower(params, state, grads).compile(), [0.0]

@@ -12,7 +12,7 @@ from jax import lax
 from muon_optax.backends.backend import Terms
 from muon_optax.backends.products import product, symmetric_product, widened
 from muon_optax.linalg.norms import inverse_power_of_two
-from muon_optax.linalg.plan import FLOAT32, IterationPlan, Run
+from muon_optax.linalg.plan import FLOAT32, IterationPlan, run_shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,18 +108,13 @@ def _iterate(x: jax.Array, plan: IterationPlan, rows: Peers, columns: Peers) -> 
     x, factor = _normalized(widened(backend, x), plan, rows, columns)
     x = x.astype(plan.dtype)
     # Like runs share one loop body, so that each product is compiled once.
-    for shape, group in itertools.groupby(plan.runs, _shape):
+    for shape, group in itertools.groupby(plan.runs, run_shape):
         triples = jnp.array(list(group), jnp.float32)
         factors = jnp.stack([factor, *[jnp.ones_like(factor)] * (len(triples) - 1)])
         body = functools.partial(narrow_step if plan.narrow else run, shape)
         x, _ = lax.scan(body, x, (triples, factors))
         factor = jnp.ones_like(factor)
     return x.astype(given)
-
-
-def _shape(run: Run) -> tuple[bool, ...]:
-    """For each step, whether it needs A²."""
-    return tuple(c != 0 for _, _, c in run)
 
 
 def _normalized(
@@ -169,11 +164,12 @@ def _steps_on_gram(
     """
     backend, dtype = plan.backend, plan.run_dtype if len(shape) > 1 else plan.dtype
 
-    def times(a: jax.Array, b: jax.Array, into: jnp.dtype = dtype, **extras: Any) -> jax.Array:
-        a, b = a.astype(dtype), b.astype(dtype)
-        return symmetric_product(
-            backend, a, b, tiles=plan.tiles, dtype=into, axes=(-1, -2), **extras
-        )
+    def times(
+        a: jax.Array, b: jax.Array, into: jnp.dtype = dtype, whole: bool = False, **extras: Any
+    ) -> jax.Array:
+        a, b, tiles = a.astype(dtype), b.astype(dtype), 1 if whole else plan.tiles
+        by = dataclasses.replace(backend, kernel=None) if whole else backend
+        return symmetric_product(by, a, b, tiles=tiles, dtype=into, axes=(-1, -2), **extras)
 
     def polynomial(gram: jax.Array, triple: Any, square: bool) -> _Polynomial:
         (a, b, c), gram = triple, gram.astype(dtype)
@@ -192,7 +188,8 @@ def _steps_on_gram(
         z = polynomial(gram, triple, square)
         terms = z.shifted(total.matrix) + total.shifted(z.matrix)
         shift = None if z.shift is None else z.shift * total.shift
-        return (gram, z, _Polynomial(shift, times(z.matrix, total.matrix, terms=terms))), None
+        matrix = times(z.matrix, total.matrix, whole=not plan.mirrors(shape), terms=terms)
+        return (gram, z, _Polynomial(shift, matrix)), None
 
     centre = len(shape) > 1 and dtype == jnp.bfloat16
     z = polynomial(*(_centred(gram, triples) if centre else (gram, triples[0])), shape[0])

@@ -26,6 +26,11 @@ _GAIN_WITH_SPARE_PRECISION = 1000.0  # bfloat16 was allowed, and every product i
 _LONGEST_HALF_RUN = 3  # Late steps gain little, but their errors stay in the result.
 
 
+def run_shape(run: Run) -> tuple[bool, ...]:
+    """For each step, whether it needs A²."""
+    return tuple(c != 0 for _, _, c in run)
+
+
 @dataclasses.dataclass(frozen=True)
 class IterationPlan:
     """How to iterate on blocks of one shape.
@@ -59,6 +64,14 @@ class IterationPlan:
         """The same polynomials, with no product of small matrices."""
         return dataclasses.replace(self.stepwise(), narrow=True)
 
+    def mirrors(self, shape: tuple[bool, ...]) -> bool:
+        """Whether half of the product of a run's polynomials may stand for the whole.
+
+        Three quintics in half precision commute too poorly: on real gradients, mirroring their
+        product gives spectral norms of 1.27.
+        """
+        return self.run_dtype == FLOAT32 or sum(shape) < 3
+
     def cost(self, rows: int, columns: int) -> float:
         """The time that it takes on `rows` by `columns`, in the backend's quickest FLOPs."""
         return sum(self.run_cost(run, rows, columns) for run in self.runs)
@@ -72,12 +85,13 @@ class IterationPlan:
             traffic = passes * dtype.itemsize * self.backend.memory_cost
             return rows * width * max(2 * rows * share * rate, traffic)
 
-        squares = sum(c != 0 for _, _, c in run)
+        squares = sum(run_shape(run))
         gram, apply = product(columns, share, 1, self.dtype), product(columns, 1, 2, self.dtype)
         if self.narrow:
             return gram + (1 + squares) * apply
         small = product(rows, share, 1, self.run_dtype if len(run) > 1 else self.dtype)
-        return gram + apply + (squares + 3 * (len(run) - 1)) * small
+        total = small if self.mirrors(run_shape(run)) else product(rows, 1, 1, self.run_dtype)
+        return gram + apply + squares * small + (len(run) - 1) * (2 * small + total)
 
 
 def product_dtype(rows: int, options: NewtonSchulz, backend: Backend) -> jnp.dtype:

@@ -140,7 +140,7 @@ def test_half_precision_runs_are_as_good_as_plain_bfloat16(name):
     distances = {}
     for backend in ("plain", "tpu", "gpu"):
         plan = plan_for(blocks.shape[1:], options, backend)
-        results = run(blocks, plan if backend == "plain" else dataclasses.replace(plan, tiles=2))
+        results = run(blocks, plan if backend == "plain" else dataclasses.replace(plan, tiles=3))
         assert spectral_norms(results).max() < norm_limit(options), backend
         distances[backend] = np.linalg.norm(results - u @ vt, axis=(1, 2))[2:]
         assert (distances[backend] < 1.1 * distances["plain"]).all(), backend
