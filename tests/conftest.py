@@ -9,6 +9,8 @@ import hypothesis
 import jax
 import pytest
 
+from tests.compiling import older_emitters
+
 jax.config.update("jax_num_cpu_devices", 8)
 
 hypothesis.settings.register_profile(
@@ -19,11 +21,12 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="module")
 def quick_compiles():
-    """Halves the time of tests that compile many tiny programs, by not optimizing machine code.
+    """Speeds up tests that compile many tiny programs, by not optimizing machine code.
 
     Tests of rounding, of the fast paths and against the reference data do without it.
     """
     before = jax.config.values["jax_disable_most_optimizations"]
     jax.config.update("jax_disable_most_optimizations", True)
-    yield
+    with older_emitters():
+        yield
     jax.config.update("jax_disable_most_optimizations", before)
