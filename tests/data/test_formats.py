@@ -19,7 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from muon_optax.data import DataError, FileFormat, HFStream
-from muon_optax.data.formats import compression, decoding
+from muon_optax.data.formats import compression, decoding, parquet
 from tests.data.helpers import documents, texts_of
 
 TEXTS = ["naïve café", 'a "b", c; d|e', "NA", "007", " 中文 🙂\u2028same\x0cline "]
@@ -245,6 +245,12 @@ def test_paused_readers_hold_no_large_parquet_pages(stream):
     seen.append(next(resumed))
     assert pa.total_allocated_bytes() - before < 2**23
     assert texts_of([*seen, *resumed]) == texts
+
+
+def test_a_row_group_that_outgrows_its_copy_is_still_read_whole(stream, monkeypatch):
+    monkeypatch.setattr(parquet, "_LARGEST_COPY", 2**25)
+    texts = ["x" * 17 * 2**20] * 4
+    assert texts_of(stream("a.parquet", as_table([{"text": text} for text in texts]))) == texts
 
 
 def test_an_arrow_stream_is_refused_wherever_it_is_cut(stream):

@@ -161,7 +161,7 @@ class HttpClient:
             response = self._send(_location(hops[-1]) if hops else url, headers)
             response.history = [*hops, *response.history]
             if response.history and not _is_refused(response):
-                known.signed = str(response.url)
+                known.signed, known.direct = str(response.url), False
             return response
 
     def _redirects(self, url: str, known: _Known) -> list[httpx.Response]:

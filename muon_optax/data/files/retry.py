@@ -9,12 +9,7 @@ from collections.abc import Callable, Iterable
 from concurrent import futures
 from typing import Any, TypeVar
 
-from muon_optax._common.checks import (
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    check_fields,
-)
+from muon_optax._common.checks import NonNegativeFloat, NonNegativeInt, PositiveFloat, check_fields
 from muon_optax._common.errors import DataError, OutageError
 
 T = TypeVar("T")

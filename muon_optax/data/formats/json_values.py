@@ -71,7 +71,8 @@ def _bad_line(file: OpenFile, number: int, line: str, error: Exception) -> BadRo
 
 
 def _invalid(error: Exception) -> str:
-    return f"invalid JSON ({error.msg if isinstance(error, json.JSONDecodeError) else error})."
+    cause = error.msg if isinstance(error, json.JSONDecodeError) else str(error)
+    return f"invalid JSON ({cause.removesuffix(' at').removesuffix(' starting')})."
 
 
 class _Malformed(Exception):

@@ -87,15 +87,21 @@ def _likely_page_bytes(chunk: Any) -> int:
 
 def _through_disk(batches: Iterator[pa.RecordBatch], name: str) -> Iterator[pa.RecordBatch]:
     """A decoder holds whole pages, several times over. So readers take turns to use one."""
+    sizes, room = [], _LARGEST_COPY
     with tempfile.TemporaryFile() as copy:
         with contextlib.ExitStack() as turn:
             if _decoding.acquire(timeout=60):  # Whoever has the turn may be waiting out an outage.
                 turn.callback(_decoding.release)
-            sizes = [_append(copy, batch, name) for batch in batches]
+            for batch in batches:
+                sizes.append(_append(copy, batch, name))
+                if (room := room - batch.nbytes) < 0:  # A dictionary hid the group's size.
+                    break
+            batch = None
             pa.default_memory_pool().release_unused()
         copy.seek(0)
         for size in sizes:
             yield pa.ipc.open_stream(copy.read(size), options=READ_OPTIONS).read_next_batch()
+    yield from batches
 
 
 def _append(copy: IO[bytes], batch: pa.RecordBatch, name: str) -> int:

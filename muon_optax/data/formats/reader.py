@@ -8,11 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, ClassVar, Literal, TypeVar
 
-from muon_optax._common.checks import (
-    PositiveInt,
-    check,
-    check_fields,
-)
+from muon_optax._common.checks import PositiveInt, check, check_fields
 from muon_optax._common.errors import DataError
 
 Row = dict[str, Any]

@@ -9,12 +9,7 @@ from typing import Annotated, Any, cast
 
 import grain
 
-from muon_optax._common.checks import (
-    NonNegativeInt,
-    PositiveInt,
-    Range,
-    check,
-)
+from muon_optax._common.checks import NonNegativeInt, PositiveInt, Range, check
 from muon_optax._common.errors import DataError
 from muon_optax.data.files.catalog import RULES, Catalog, Resolver
 from muon_optax.data.files.retry import RetryPolicy

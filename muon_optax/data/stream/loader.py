@@ -9,12 +9,7 @@ from typing import Annotated, Any, SupportsIndex
 import numpy as np
 from jax.experimental import multihost_utils
 
-from muon_optax._common.checks import (
-    NonNegativeInt,
-    PositiveInt,
-    Range,
-    check,
-)
+from muon_optax._common.checks import NonNegativeInt, PositiveInt, Range, check
 from muon_optax._common.errors import DataError
 from muon_optax.data.formats.reader import Row
 from muon_optax.data.stream.shares import permutation
