@@ -59,9 +59,7 @@ def make_optimizer(
         momentum=c.momentum,
         nesterov=c.nesterov,
         momentum_dtype=jnp.dtype(c.momentum_dtype),
-        newton_schulz=mx.NewtonSchulz(
-            c.newton_schulz.coefficients, c.newton_schulz.steps, jnp.dtype(c.newton_schulz.dtype)
-        ),
+        newton_schulz=mx.NewtonSchulz(**dataclasses.asdict(c.newton_schulz)),
         scale=c.scale,
         b1=c.b1,
         b2=c.b2,
@@ -74,12 +72,12 @@ def make_optimizer(
     )
     if c.qk_clip is not None:
         tx = optax.chain(tx, mx.qk_clip(model.qk_heads(), **dataclasses.asdict(c.qk_clip)))
-    if c.average_last:
-        tx = optax.chain(tx, mx.average_weights(config.steps, c.average_last))
     if c.master_weights:
         tx = mx.with_master_weights(tx)
     if c.skip_bad_steps:
         tx = mx.skip_bad_steps(tx, max_grad_norm=c.max_grad_norm or math.inf)
+    if c.average_last:  # Outermost, so that it counts skipped steps too.
+        tx = optax.chain(tx, mx.average_weights(config.steps, c.average_last))
     return tx
 
 

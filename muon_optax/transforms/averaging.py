@@ -33,8 +33,9 @@ def average_weights(steps: ArrayLike, last: ArrayLike) -> optax.GradientTransfor
 
         tx = optax.chain(mx.muon(schedule), mx.average_weights(steps=10_000, last=500))
 
-    It goes last in a chain, inside `with_master_weights` and `skip_bad_steps`. Like a schedule,
-    it does not count skipped steps.
+    It goes last, after `skip_bad_steps` too: inside that, one skipped step would keep it from
+    reaching `steps` before the run ends. After `with_master_weights` it averages the bfloat16
+    weights.
 
     Args:
         steps: The length of the run.

@@ -38,6 +38,13 @@ def with_master_weights(tx: optax.GradientTransformation) -> optax.GradientTrans
         updates, state = tx.update(grads, state, bfloat16_params)
         bfloat16_params = optax.apply_updates(bfloat16_params, updates)
 
+    Last bits can differ in two cases. A weight that shrinks below 2⁻¹⁵ of its size in one step may
+    land slightly elsewhere. And around an optimizer other than `muon`, the compiler may fuse
+    multiply-adds differently; Optax's AdamW is exact on a CPU if the gradients are float32.
+
+    `eqx.apply_updates` would make the weights float32. `optax.apply_if_finite` needs updates in
+    the gradients' dtype: put it inside `tx`, or use `skip_bad_steps`.
+
     Args:
         tx: The whole optimizer. It sees float32 weights and gradients.
 

@@ -67,6 +67,10 @@ def muon(
             optax.scale_by_learning_rate(learning_rate),
         )
 
+    Every number works with `optax.inject_hyperparams`. There, name in `static_args` a function
+    given as `layout`, a mask or `orthogonalize_fn`, or Optax takes it for a schedule; and with
+    half-precision weights pass `hyperparam_dtype=jnp.float32`.
+
     Args:
         learning_rate: A number or a schedule. With the default scale, AdamW's rates suit.
         layout: Which leaf is which matrix. `describe` shows what a layout does.
@@ -78,7 +82,7 @@ def muon(
         nesterov: Whether Muon looks ahead.
         newton_schulz: The iteration that orthogonalizes each block.
         scale: How an orthogonalized block is sized: "match_rms_adamw", "neobert",
-            "muon_reference", "spectral" or "none".
+            "deepseek_v4", "muon_reference", "spectral" or "none". See `muon_split`.
         b1: The decay rate of Adam's first moment.
         b2: The decay rate of Adam's second moment.
         eps: Added to Adam's denominator.
@@ -87,7 +91,7 @@ def muon(
         aux_learning_rate: A number or a schedule for the auxiliary leaves, if not the same.
         shardings: Where the weights lie on a mesh; see `muon_split`.
         bias_correction: Whether Adam divides its moments by `1 - b**t`.
-        momentum_dtype: float32, the default, or bfloat16.
+        momentum_dtype: float32, the default, or bfloat16. All other state is float32.
         normuon: Whether to even out the output neurons of each block.
         normuon_b2: The decay rate of NorMuon's moments.
         cautious: Whether decoupled decay acts only where it agrees with the update.

@@ -75,10 +75,13 @@ def muon_split(
         momentum: The momentum's decay rate: a number or a schedule.
         nesterov: Whether to look ahead.
         newton_schulz: The iteration.
-        scale: "match_rms_adamw", "neobert", "muon_reference", "spectral" or "none".
-        shardings: A tree of `NamedSharding` like the weights. With Auto mesh axes it lets each
-            block be orthogonalized on one device only. Inside `shard_map` it says which leaves
-            are shards. Explicit axes need none.
+        scale: A block's factor, by its fan-in and fan-out. "match_rms_adamw" is 0.2·√max(in, out),
+            so that AdamW's rates carry over; "neobert" has 0.4 and "deepseek_v4" 0.18 in place of
+            0.2. "muon_reference" is √max(1, out/in), "spectral" √(out/in), and "none" 1.
+        shardings: Where the weights lie: one sharding, or a tree like the weights or a prefix of
+            it, of `NamedSharding`s, or of `PartitionSpec`s under a mesh. With Auto mesh axes it
+            lets each block be orthogonalized on one device only. Inside `shard_map` it says
+            which leaves are shards. Explicit axes need none.
         momentum_dtype: float32, the default, or bfloat16.
         normuon: Whether to even out the output neurons of each block (Li et al.,
             https://arxiv.org/abs/2510.05491).
@@ -88,6 +91,7 @@ def muon_split(
 
     Returns:
         A transformation whose updates point along the gradient: follow it with a learning rate.
+        A zero block gives zero, and one that is not finite stays so, without spoiling the others.
     """
     piece = muon_piece(
         momentum=momentum,

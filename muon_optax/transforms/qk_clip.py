@@ -10,11 +10,12 @@ import optax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from muon_optax._common.checks import Fraction, NonNegativeInt, PositiveFloat, PositiveInt, check
+from muon_optax._common.checks import Fraction, NonNegativeInt, PositiveFloat, PositiveInt
 from muon_optax._common.paths import PyTree, flatten
 from muon_optax.layout.heads import Heads, Target, kernels, locate
 from muon_optax.transforms.chain import unfused
-from muon_optax.transforms.options import need_params, number
+from muon_optax.transforms.options import integer, need_params, number
+from muon_optax.transforms.schedules import advance
 from muon_optax.transforms.state import Version
 
 
@@ -40,9 +41,15 @@ def qk_clip(
 
     Query heads that share a key head share one γ. `update` needs `max_logits=`, which maps each
     name in `heads` to a `[*stack axes, heads]` array: the largest pre-softmax logit over the
-    global batch, masked positions left out. It has no effect on attention that normalizes Q and K.
+    global batch and all microbatches, masked positions left out. It has no effect on attention
+    that normalizes Q and K.
 
-    A step that does not clip, be it off the schedule or with no logit above τ, reads no weight.
+    It scales the weights after the step, biases too, and leaves momentum and LoRA adapters alone.
+    S is from before the step, so the bound is exact only for a zero update. A NaN or +∞ in S makes
+    that head NaN. With MLA, both `nope` parts take √γ, and the queries' `rope` part γ.
+
+    It acts at steps `warmup_steps`, `warmup_steps + every` and so on, counted from zero. A step
+    that does not clip, be it off the schedule or with no logit above τ, reads no weight.
 
     Args:
         heads: For each attention layer or scanned stack, a name and where its Q and K are.
@@ -64,8 +71,8 @@ def qk_clip(
         raise TypeError(f"qk_clip takes a dict from names to mx.Heads, got {heads!r}.")
     tau = number("threshold", threshold, PositiveFloat)
     share = number("alpha", alpha, Fraction)
-    start = _steps("warmup_steps", warmup_steps, NonNegativeInt)
-    period = _steps("every", every, PositiveInt)
+    start = integer("warmup_steps", warmup_steps, NonNegativeInt)
+    period = integer("every", every, PositiveInt)
 
     def init(params: PyTree) -> QKClipState:
         if (leaves := flatten(params)).values:
@@ -94,14 +101,9 @@ def qk_clip(
         due = (state.count >= start) & ((state.count - start) % period == 0)
         # Not `largest > tau`: a NaN must reach the weights, where it is seen.
         steps = jax.lax.cond(due & ~(largest <= tau), clipped, dict, leaves.pick(paths, "updates"))
-        count = jnp.asarray(optax.safe_increment(state.count))
-        return leaves.replace(steps), QKClipState(count, largest)
+        return leaves.replace(steps), QKClipState(advance(state.count), largest)
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _steps(name: str, value: ArrayLike, hint: Any) -> Any:
-    return value.astype(jnp.int32) if isinstance(value, jax.Array) else check(name, value, hint)
 
 
 def _statistics(heads: Mapping[str, Heads], max_logits: Any) -> dict[str, jax.Array]:

@@ -1,4 +1,7 @@
+from pathlib import Path
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -7,6 +10,7 @@ import muon_optax as mx
 from muon_optax.train import TrainError, load_config
 from muon_optax.train.optimizer import make_layout, make_optimizer, make_schedule
 from tests.models.helpers import MHA, make_model, weights_of
+from tests.truth import error
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -91,14 +95,47 @@ def test_the_switches_reach_the_optimizer(options):
     )
 
 
-def test_a_run_ends_on_the_mean_of_its_last_weights():
-    def end(**options):
-        optimizer = {"name": "adamw", "learning_rate": 1, "weight_decay": 0, **options}
-        settings = {"steps": 3, "schedule.decay_steps": 0, "optimizer": optimizer}
-        tx, x = make_optimizer(load_config(None, settings), None, None), np.float32(1)
-        return jax.lax.scan(lambda s, _: tx.update(x, s, x)[::-1], tx.init(x), length=3)[1].sum()
+@pytest.mark.parametrize(("dtype", "masters"), [("float32", False), ("bfloat16", True)])
+def test_a_run_with_a_skipped_step_ends_on_the_mean_of_its_last_weights(dtype, masters):
+    optimizer = {"name": "adamw", "learning_rate": 1, "weight_decay": 0, "average_last": 2}
+    settings = {"steps": 4, "schedule.decay_steps": 0, "optimizer": optimizer}
+    config = load_config(None, settings | {"optimizer.master_weights": masters})
+    tx, start = make_optimizer(config, None, None), jnp.asarray(8, dtype)
 
-    assert (end(), end(average_last=2)) == pytest.approx((-3, -2.5), rel=1e-4)
+    def step(carry, grad):
+        update, state = tx.update(grad, carry[1], carry[0])
+        weight = optax.apply_updates(carry[0], update)
+        return (weight, state), weight
+
+    _, weights = jax.lax.scan(step, (start, tx.init(start)), jnp.array([1, np.nan, 1, 1], dtype))
+    np.testing.assert_allclose(np.float32(weights), [7, 7, 6, 5.5], rtol=1e-4)
+
+
+def test_the_iterations_keys_reach_it(monkeypatch):
+    given = []
+    monkeypatch.setattr(
+        mx, "muon", lambda *_, **o: given.append(o["newton_schulz"]) or optax.sgd(1)
+    )
+    keys = {"coefficients": "deepseek_v4", "plan": "tpu", "symmetric": "off"}
+    from_config(make_model(MHA), newton_schulz=keys)
+    assert given == [mx.NewtonSchulz("deepseek_v4", 10, plan="tpu", symmetric="off")]
+
+
+def test_fast_toml_is_fast_muon():
+    config, model = load_config(Path(__file__).parents[2] / "train/fast.toml"), make_model(MHA)
+    params = weights_of(model)
+
+    def updates(tx):
+        def step(state, t):
+            return tx.update(jax.tree.map(lambda x: t * jnp.cos(t * x), params), state, params)[
+                ::-1
+            ]
+
+        return jax.lax.scan(step, tx.init(params), np.float32([1, 30, 9]))[1]
+
+    actual = updates(make_optimizer(config, model, None))
+    wanted = updates(mx.fast_muon(config.steps, mx.layout_of(model)))
+    assert max(jax.tree.leaves(jax.tree.map(error, actual, wanted))) < 0.01
 
 
 def test_a_configs_layout_overrides_the_models():

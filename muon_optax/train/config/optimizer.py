@@ -11,15 +11,17 @@ from muon_optax._common.checks import (
     PositiveInt,
     check_fields,
 )
+from muon_optax.backends.choice import PlanName, Symmetric
 
 DType = Literal["float32", "bfloat16"]
+Scale = Literal["match_rms_adamw", "neobert", "deepseek_v4", "muon_reference", "spectral", "none"]
 
-# The best rates for the default model in `benchmarks.sweep`.
+# The best single rates for the default model, with every other setting at its default.
 DEFAULT_LEARNING_RATES = {"muon": 1e-2, "adamw": 2.5e-3}
 
 # By dotted key, what release 0.1 did where a key's default has since become something else. A run
 # that began on that release goes on with these, unless its config says otherwise.
-FORMER_DEFAULTS: dict[str, Any] = {}
+FORMER_DEFAULTS: dict[str, Any] = {"optimizer.newton_schulz.steps": 5}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +38,13 @@ class QKClipConfig:
 class NewtonSchulzConfig:
     """The options of `mx.NewtonSchulz`."""
 
-    coefficients: Literal["polar_express", "jordan", "you"] = "polar_express"
-    steps: int = 5
+    coefficients: Literal["polar_express", "jordan", "you", "cubic", "deepseek_v4"] = (
+        "polar_express"
+    )
+    steps: int | None = None
     dtype: DType = "bfloat16"
+    plan: PlanName = "auto"
+    symmetric: Symmetric = "tiles"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,9 +70,7 @@ class OptimizerConfig:
     nesterov: bool = True
     momentum_dtype: DType = "float32"
     newton_schulz: NewtonSchulzConfig = NewtonSchulzConfig()
-    scale: Literal["match_rms_adamw", "neobert", "muon_reference", "spectral", "none"] = (
-        "match_rms_adamw"
-    )
+    scale: Scale = "match_rms_adamw"
     b1: float = 0.9
     b2: float = 0.95
     eps: float = 1e-8
