@@ -9,8 +9,8 @@
 # outlives the connection, and writes to ~/muon-optax.log on each worker. After a preemption, create
 # the slice again and repeat the command.
 #
-# TPU names a slice of `gcloud compute tpus tpu-vm`, or a managed instance group that forms a
-# multi-host slice. TPU7x comes only as such a group, or through GKE.
+# TPU names a slice of `gcloud compute tpus tpu-vm`, or a zonal or regional managed instance group
+# that forms a multi-host slice. TPU7x comes only as such a group, or through GKE.
 #
 # HF_TOKEN and WANDB_API_KEY are passed on, if set, in a file that only you can read.
 # PYTHON is the version that uv installs on the workers, whose own is too old; the default is 3.12.
@@ -39,11 +39,15 @@ tar -cf - -C "$repository" --exclude=__pycache__ pyproject.toml README.md muon_o
   tar -czf "$stage/job.tar.gz" -C "$stage/job" .
 )
 
+members() {
+  gcloud compute instance-groups managed list-instances "$tpu" "$1" \
+    --format='value(instance.basename())' 2>>"$stage/why"
+}
+
 if gcloud compute tpus tpu-vm describe "$tpu" --zone="$zone" >/dev/null 2>"$stage/why"; then
   on_all() { gcloud compute tpus tpu-vm ssh "$tpu" --zone="$zone" --worker=all --command="$1"; }
   copy_to_all() { gcloud compute tpus tpu-vm scp "$1" "$tpu:$2" --zone="$zone" --worker=all; }
-elif machines=$(gcloud compute instance-groups managed list-instances "$tpu" --zone="$zone" \
-  --format='value(instance.basename())') && [[ -n $machines ]]; then
+elif machines=$(members --zone="$zone" || members --region="${zone%-*}") && [[ -n $machines ]]; then
   on_all() {
     local machine job jobs=()
     for machine in $machines; do
@@ -74,6 +78,6 @@ on_all "
   python3 -m pip install --quiet --upgrade --target tools uv
   [ -d .venv ] || tools/bin/uv venv --quiet --python $(printf %q "${PYTHON:-3.12}") .venv
   tools/bin/uv pip install --quiet --python .venv --reinstall-package muon-optax \
-    './package[tpu,gcs,tensorboard,wandb]'"
+    './package[tpu,tensorboard,wandb]'"
 
 on_all "nohup bash muon-optax/start.sh </dev/null >>muon-optax.log 2>&1 &"

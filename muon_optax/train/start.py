@@ -73,6 +73,8 @@ def find_start(config: Config, program: Program, folder: RunFolder, tokenizer: T
         weights = _weights_of(source, keep_adapters=False)
         record = _first_record(program, **_inherited(config.init_from, source.record, "weights"))
         return Start(program, program.create_state(weights), record)
+    if config.model.lora and not config.init_from:
+        logger.warning("model.lora without init_from trains adapters on frozen random weights")
     return Start(program, None, _first_record(program))
 
 

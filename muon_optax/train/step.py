@@ -1,5 +1,6 @@
 """One optimizer step, for any Flax model, loss and Optax chain."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -84,6 +85,13 @@ def make_train_step(
             raise TypeError(f"loss_fn must return Loss(total, targets), not {type(loss).__name__}")
         return loss, variables_of(current)[1]
 
+    def rehearse(params: Any, extra: Any, batch: Any, key: jax.Array) -> Any:
+        current = with_variables(model, params, extra, key)
+        # The loss may trip over what was sown before. Its own faults recur in `forward`.
+        with contextlib.suppress(Exception):
+            loss_fn(current, batch, key)
+        return variables_of(current)[1]
+
     def gradients(state: TrainState, batch: Any, key: jax.Array) -> tuple[Any, Any, Loss]:
         def objective(weights: Any, extra: Any, part: Any) -> tuple[jax.Array, Any]:
             loss, after = forward(overlaid(state.params, weights), extra, *part)
@@ -104,7 +112,7 @@ def make_train_step(
         parts = cut(batch, microbatches), jax.random.split(key, microbatches)
         if any(map(_is_tuple, jax.tree.leaves(extra, _is_tuple))):
             first = jax.tree.map(lambda x: x[0], parts)
-            extra = _without_sown(extra, jax.eval_shape(forward, state.params, extra, *first)[1])
+            extra = _without_sown(extra, jax.eval_shape(rehearse, state.params, extra, *first))
         zeros = optax.tree.zeros_like(weights, jnp.float32)
         (sums, extra), losses = jax.lax.scan(accumulate, (zeros, extra), parts)
         loss = _combine(losses)

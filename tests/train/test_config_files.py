@@ -62,7 +62,7 @@ def test_assignments_reach_tables_lists_and_switches():
         ("steps=many", 'steps must be an integer of at least 1, not "many"'),
         ("steps=1.5", "steps must be an integer of at least 1, not 1.5"),
         ("steps=true", "steps must be an integer of at least 1, not true"),
-        ("model.remat=1", "model.remat must be true or false, not 1"),
+        ("tensorboard=1", "tensorboard must be true or false, not 1"),
         ("model=3", "model must be a table, not 3"),
         ("schedule.kind=cosin", 'must be "wsd" or "cosine", not "cosin"; did you mean "cosine"?'),
         ("data.eval=[{}]", "data.eval.0.path is missing"),

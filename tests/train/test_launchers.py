@@ -1,16 +1,18 @@
 """The launchers, with scripts that run their commands here in place of `srun` and `gcloud`."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
 from tests.train.helpers import ROOT, wait_until
 
 ARGUMENTS = ["--out", "gs://bucket/a run", "--set", 'x={"*" = "$(exit)"}']
-TOKEN = "not a real $(token)"
+TOKEN, ZONE = "not a real $(token)", "a-region-b"
 TOOLS = {
     # It notes its arguments, its token, and the files that it would read.
     "muon-optax": """
@@ -21,7 +23,8 @@ TOOLS = {
     # Each worker's home is a folder, and its environment is empty.
     "gcloud": """
         echo "$*" >>"$STUBS/gcloud.log"
-        [[ "$*" == *--zone=zone* ]] || exit 2
+        if [[ $5 == regional ]]; then [[ $6 == --region=a-region ]] || exit 1
+        else [[ "$*" == *--zone=a-region-b* ]] || exit 2; fi
         on() { (cd "$STUBS/$1" && env -i HOME="$PWD" PATH="$STUBS/worker:/usr/bin:/bin" \\
             STUBS="$STUBS" bash -c "${2#--command=}"); }
         case "$2 $3 $4 $5" in
@@ -29,7 +32,7 @@ TOOLS = {
         "tpus tpu-vm scp "*) [[ $8 == --worker=all ]] &&
             for w in 0 1; do cp "$5" "$STUBS/$w/${6#vm:}"; done;;
         "tpus tpu-vm ssh vm") [[ $7 == --worker=all ]] && on 0 "$8" && on 1 "$8";;
-        "instance-groups managed list-instances group") printf "0\\n1\\n";;
+        "instance-groups managed list-instances "[gr]*) printf "0\\n1\\n";;
         "scp "*) cp "$3" "$STUBS/${4/://}";;
         "ssh "*) on "$3" "$5";;
         *) exit 1;;
@@ -80,10 +83,10 @@ def test_slurm_passes_everything_on(launch, tmp_path):
     assert received(tmp_path) == EXPECTED
 
 
-@pytest.mark.parametrize("tpu", ["vm", "group"])
+@pytest.mark.parametrize("tpu", ["vm", "group", "regional"])
 def test_every_tpu_worker_gets_the_arguments_the_files_and_the_token(launch, tmp_path, tpu):
     config = CONFIG if tpu == "vm" else tmp_path / "else where/configs/run.toml"
-    result = launch("launch_tpu_pod.sh", tpu, "zone", config)
+    result = launch("launch_tpu_pod.sh", tpu, ZONE, config)
     assert result.returncode == 0, result.stderr
     for worker in (tmp_path / "stubs/0", tmp_path / "stubs/1"):
         assert received(worker) == EXPECTED
@@ -91,8 +94,14 @@ def test_every_tpu_worker_gets_the_arguments_the_files_and_the_token(launch, tmp
     assert "token" not in (tmp_path / "stubs/gcloud.log").read_text()
 
 
+def test_the_tpu_workers_install_only_extras_that_exist():
+    extras = re.search(r"package\[(.*)\]", (ROOT / "train/launch_tpu_pod.sh").read_text())[1]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert set(extras.split(",")) <= project["optional-dependencies"].keys()
+
+
 def test_no_tpu_worker_starts_unless_all_can(launch, tmp_path):
-    assert "neither a TPU VM nor" in launch("launch_tpu_pod.sh", "absent", "zone", CONFIG).stderr
+    assert "neither a TPU VM nor" in launch("launch_tpu_pod.sh", "absent", ZONE, CONFIG).stderr
     shutil.copy("/bin/false", tmp_path / "stubs/1/muon-optax")  # A file where its folder would be.
-    assert launch("launch_tpu_pod.sh", "group", "zone", CONFIG).returncode != 0
+    assert launch("launch_tpu_pod.sh", "group", ZONE, CONFIG).returncode != 0
     assert "start.sh" not in (tmp_path / "stubs/gcloud.log").read_text()

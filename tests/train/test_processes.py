@@ -98,7 +98,7 @@ def test_two_hosts_on_a_faulty_hub_follow_one_through_a_kill(project, finished, 
         with socket.create_server(("127.0.0.1", 0)) as free:
             flags += ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}"]
         env = hub.environment() | {"JAX_NUM_CPU_DEVICES": "1"}
-        env["JAX_ENABLE_COMPILATION_CACHE"] = "0"  # See training.md's limits.
+        env["JAX_ENABLE_COMPILATION_CACHE"] = "0"  # See docs/pod.md.
         return [
             start(project.arguments(out, *flags, "--host-id", i, data="org/words"), **env)
             for i in range(2)

@@ -220,7 +220,7 @@ def _locked(folder: Path, name: str) -> Iterator[None]:
     except filelock.Timeout:
         raise TrainError(
             f"another run is using {name}: stop it, or choose another --out. If its machine has "
-            f"died, try again in {_DEAD_AFTER // 60} minutes"
+            f"died, try again in {_DEAD_AFTER // 60} minutes, or delete {folder / _LOCK}"
         ) from None
     threading.Thread(target=beat, daemon=True).start()
     try:
