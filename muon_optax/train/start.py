@@ -21,7 +21,7 @@ from muon_optax.train.state import TrainState, by_path, path_of, shardings_of, v
 from muon_optax.train.storage.checkpoints import describe_arrays
 from muon_optax.train.storage.folder import RunFolder
 from muon_optax.train.storage.records import Record, is_run, locate
-from muon_optax.train.storage.runs import Checkpoint, open_checkpoint, open_named
+from muon_optax.train.storage.runs import Checkpoint, begin_as_trained, open_checkpoint, open_named
 
 logger = logging.getLogger(__name__)
 
@@ -56,13 +56,14 @@ def find_start(config: Config, program: Program, folder: RunFolder, tokenizer: T
         config: The config as it was given, in which the learning rate may be unset.
         program: Its program, were it a new run.
         folder: The run's folder.
-        tokenizer: The run's tokenizer.
+        tokenizer: The run's tokenizer, which is set to begin a text as that checkpoint's did.
     """
 
     def resumed_program(record: Record) -> Program:
         return _checked_program(program.with_config(changes.as_resumed(config, record)), record)
 
     if own := open_checkpoint(folder.path, None, resumed_program, config.data.retry):
+        begin_as_trained(tokenizer, own.record)
         _log_resumption(own.record, own.program.config)
         record = dataclasses.replace(own.record, config=dataclasses.asdict(own.program.config))
         return Start(own.program, own.state, record, resumed=True, damaged=tuple(own.damaged))
@@ -157,7 +158,9 @@ def _open_source(
             )
         return program.with_config(on_the_mesh_of(saved, config))
 
-    return open_named(name, source_program, config.data.retry, weights_only=weights_only)
+    source = open_named(name, source_program, config.data.retry, weights_only=weights_only)
+    begin_as_trained(tokenizer, source.record)
+    return source
 
 
 def _weights_of(source: Checkpoint, *, keep_adapters: bool) -> Any:
@@ -188,9 +191,10 @@ def _new_phase(config: Config, program: Program, tokenizer: Tokenizer) -> Start:
     if not restarts and step >= config.steps:
         raise TrainError(f"{name} is at step {step}, so steps = {config.steps} leaves none to take")
     course = "on a new schedule of" if restarts else "counting on from there to"
-    logger.info("a new phase from step %d of %s, %s %d steps", step, name, course, config.steps)
+    logger.info("a new phase from %s@%d, %s %d steps", locate(name)[0], step, course, config.steps)
     changed = changes.changes(saved, program.config)
-    if lines := [line for key, line in changed.items() if not key.startswith("parent")]:
+    implied = ("parent", "init_from", "data.tokenizer")
+    if lines := [line for key, line in changed.items() if not key.startswith(implied)]:
         logger.info("it differs from its parent in:%s", changes.listed(lines))
 
     momentum = saved.optimizer.momentum

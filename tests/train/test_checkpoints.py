@@ -15,7 +15,7 @@ import orbax.checkpoint as ocp
 import pytest
 from etils import epath
 
-from muon_optax.data import RetryPolicy
+from muon_optax.data import DataError, RetryPolicy
 from muon_optax.train import TrainError, load_model, train
 from muon_optax.train.program import Program
 from muon_optax.train.storage import checkpoints as storage
@@ -242,6 +242,25 @@ def test_raising_steps_on_a_decayed_run_is_warned_of_before_it_starts(
     monkeypatch.setattr(Program, "compile_step", lambda _: sys.exit(caplog.text))
     with pytest.raises(SystemExit, match=r"jumps from 0\.0225 to 0\.03.* --from .* --steps 84"):
         train(project.config(out, {"steps": 100}))
+
+
+def test_a_run_stopped_by_a_bad_row_goes_on_with_a_budget_for_it(project, tmp_path, caplog):
+    lines = [json.dumps({"text": f"the muon {n}"}) for n in range(400)]
+    lines[80] = '{"text": "cut'
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+
+    def config(out, budget):
+        settings = {"data.train.0.max_bad_rows": budget, "data.shuffle_window": 32}
+        settings |= {"data.eval": [{"path": str(project.corpus)}]}
+        return project.config(tmp_path / out, settings, tmp_path / "a.jsonl")
+
+    with pytest.raises(DataError, match=r"a\.jsonl.*max_bad_rows"):
+        train(config("stopped", 0))
+    assert 0 < steps_saved(tmp_path / "stopped")[-1] < 24
+    train(config("stopped", 1))
+    assert "data.train.0.max_bad_rows: was 0, now 1" in caplog.text
+    train(config("whole", 1))
+    assert rows_of(tmp_path / "stopped") == rows_of(tmp_path / "whole")
 
 
 def test_other_files_are_refused(project, out, tmp_path):

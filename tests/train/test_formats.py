@@ -13,8 +13,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from muon_optax.data import load_tokenizer
 from muon_optax.train import load_config, train
 from muon_optax.train.storage import records
+from muon_optax.train.storage.folder import run_path
 from tests.train.helpers import column, rewound
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -64,6 +66,23 @@ def test_a_released_adamw_run_keeps_its_one_rate_through_newer_checkpoints(tmp_p
     rewound(tmp_path / "copy" / "run", Path("run"), 4)
     train(load_config("run.toml"))
     np.testing.assert_allclose(column("run", "loss"), column(fixture / "run", "loss"), rtol=1e-4)
+
+
+def test_a_released_run_begins_every_text_as_it_was_trained_to(tmp_path, monkeypatch):
+    def load_with_a_bos(*args, **options):
+        tokenizer = load_tokenizer(*args, **options)
+        tokenizer.start_id = 257
+        return tokenizer
+
+    fixture = FIXTURES / "checkpoint1-data1-adamw"
+    monkeypatch.chdir(shutil.copytree(fixture, tmp_path / "copy"))
+    monkeypatch.setattr("muon_optax.train.run.load_tokenizer", load_with_a_bos)
+    train(load_config(None, {"parent": "run", "out": "phase"}))
+    record = records.find_record(run_path("phase"))
+    assert [state["settings"]["start_id"] for state in (record.data, *record.eval_data)] == [
+        256
+    ] * 2
+    np.testing.assert_allclose(column("phase", "loss"), column(fixture / "run", "loss")[3:], 1e-4)
 
 
 def write_fixture():

@@ -53,11 +53,16 @@ def test_from_pretraining_to_the_same_answer_in_transformers(checkout, capsys):
     assert [row["step"] for row in branch] == list(range(51, 101))
     assert branch[0]["loss"] == pytest.approx(base[0]["loss"], rel=1e-5)  # The same batch.
     assert branch[1]["loss"] != base[1]["loss"]
-    assert column("runs/long", "learning_rate") == pytest.approx(np.linspace(0.03, 0, 51)[:-1], 1e-4)
+    assert column("runs/long", "learning_rate") == pytest.approx(
+        np.linspace(0.03, 0, 51)[:-1], 1e-4
+    )
     assert column("runs/long", "tokens")[-1] == 50 * 8 * (16 + 128)
     assert f"{column('runs/chat', 'eval_loss')[-1]:.4f}" in printed["eval"]
     lineage = json.loads((checkout / "runs/chat/lineage.json").read_text())
-    assert [(link["step"], link["took"]) for link in lineage] == [(50, "everything"), (50, "weights")]
+    assert [(link["step"], link["took"]) for link in lineage] == [
+        (50, "everything"),
+        (50, "weights"),
+    ]
     exported = json.loads((checkout / "chat-model/config.json").read_text())
     assert exported["max_position_embeddings"] == 128
     assert exported["rope_theta"] == 50000

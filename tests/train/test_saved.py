@@ -1,5 +1,6 @@
 """The commands that use a finished run: sample, export and plot."""
 
+import functools
 import shutil
 
 import jax
@@ -26,13 +27,15 @@ def test_sample_continues_the_prompt_in_the_corpus_own_letters(finished, capsys)
     assert sample("--seed", "1") == sample("--seed", "1") != sample("--seed", "2")
 
 
-def test_a_run_outlives_its_tokenizers_file(project, tmp_path):
+def test_a_run_outlives_the_files_of_its_tokenizer_and_template(project, tmp_path):
     load_tokenizer("bytes").save(tmp_path / "tokens")
-    train(project.config(tmp_path / "run", {"data.tokenizer": str(tmp_path / "tokens")}))
+    template = tmp_path / "tokens" / "mine.jinja"
+    template.write_text("{{ eos_token }}{{ messages[0].content }}")
+    files = {"data.tokenizer": str(tmp_path / "tokens"), "data.chat_template": str(template)}
+    train(project.config(tmp_path / "run", files))
     shutil.rmtree(tmp_path / "tokens")
-    assert (
-        sample_text(load_model(tmp_path / "run")[0], tmp_path / "run", "the m", tokens=0) == "the m"
-    )
+    sample = functools.partial(sample_text, load_model(tmp_path / "run")[0], tmp_path / "run")
+    assert sample("the m", temperature=0) == "the m" + sample("the m", chat=True, temperature=0)
 
 
 def test_export_does_not_take_a_url_for_a_local_folder(finished, tmp_path, monkeypatch, capsys):

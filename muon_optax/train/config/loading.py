@@ -56,9 +56,8 @@ def load_config(
     overrides, data = dict(overrides or {}), [data] if isinstance(data, str) else list(data)
     _read_recipe(table, Path(file or "").parent, overrides.pop("data.recipe", None), bool(data))
     for key in [key for key in overrides if key.partition(".")[0] in _READ_FIRST]:
-        _assign(table, key, overrides.pop(key))
-    if isinstance(table.get("parent"), str):
-        table["parent"] = {"run": table["parent"]}
+        _assign(_with_parent_table(table), key, overrides.pop(key))
+    _with_parent_table(table)
     if isinstance(table.get("parent"), dict) and "run" in table["parent"]:
         table = _over_the_parent(table)
     if isinstance(table.setdefault("data", {}), dict):
@@ -173,6 +172,13 @@ def _index(node: Table | list[Any], name: str, key: str) -> Any:
     if not name.isdecimal() or int(name) >= len(node):
         raise TrainError(f"cannot set {key}: {name!r} must be an index below {len(node)}")
     return int(name)
+
+
+def _with_parent_table(table: Table) -> Table:
+    """Spells out `parent = RUN`, which is short for `parent.run`."""
+    if isinstance(table.get("parent"), str | os.PathLike):
+        table["parent"] = {"run": table["parent"]}
+    return table
 
 
 def _over_the_parent(table: Table) -> Table:

@@ -131,12 +131,17 @@ def open_checkpoint(
 
 
 def tokenizer_of(name: str | os.PathLike[str], record: Record) -> Tokenizer:
-    """A run's tokenizer and chat template, beginning a text with the token that training did."""
+    """A run's tokenizer and chat template, as training used them."""
     recipe = with_own_tokenizer(saved_config(record), locate(name)[0]).data
     tokenizer = load_tokenizer(recipe.tokenizer, chat_template=recipe.chat_template)
-    # Under release 0.1 every document began with the token that ends one.
-    tokenizer.start_id = record.data["settings"].get("start_id", tokenizer.eos_id)
+    begin_as_trained(tokenizer, record)
     return tokenizer
+
+
+def begin_as_trained(tokenizer: Tokenizer, record: Record) -> None:
+    """Makes `tokenizer` begin a text with the token that a checkpoint's weights have learned."""
+    # Under release 0.1 that was always the token that ends one.
+    tokenizer.start_id = record.data["settings"].get("start_id", tokenizer.eos_id)
 
 
 @contextlib.contextmanager
