@@ -3,34 +3,16 @@ import os
 
 import jax
 import pytest
-from jax._src import compiler
 from jax.experimental.compilation_cache import compilation_cache
 
 from muon_optax.train import Config, evaluation, train
 from muon_optax.train.program import Program
+from tests.compiling import older_emitters
 from tests.train.helpers import Project, rewound
 
 
-@pytest.fixture(scope="package")
-def older_emitters():
-    """XLA's older code generator compiles three times as fast. Yields its flag, if XLA has it."""
-    quick, options_of = {"xla_cpu_use_fusion_emitters": False}, compiler.get_compile_options
-    try:
-        jax.jit(lambda: 0, compiler_options=quick)()
-    except jax.errors.JaxRuntimeError:
-        quick = {}
-
-    def quick_options(*args, env_options_overrides=None, **more):
-        overrides = quick | dict(env_options_overrides or {})
-        return options_of(*args, env_options_overrides=overrides, **more)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiler, "get_compile_options", quick_options)
-        yield " ".join(f"--{name}=false" for name in quick)
-
-
 @pytest.fixture(scope="package", autouse=True)
-def project(tmp_path_factory, older_emitters):
+def project(tmp_path_factory):
     """The tiny run's files, and a compilation cache that subprocesses and workers share."""
     base = tmp_path_factory.getbasetemp()
     cache = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled")
@@ -43,7 +25,8 @@ def project(tmp_path_factory, older_emitters):
     for name, value in settings.items():
         jax.config.update(name, value)
     compilation_cache.reset_cache()
-    yield Project(tmp_path_factory.mktemp("project"), settings | {"xla_flags": older_emitters})
+    with older_emitters() as flags:
+        yield Project(tmp_path_factory.mktemp("project"), settings | {"xla_flags": flags})
     for name, value in before.items():
         jax.config.update(name, value)
     compilation_cache.reset_cache()
