@@ -50,6 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--characters", type=int, default=30_000_000, help="in a long document")
     parser.add_argument("--tokenizer", default="bytes")
+    parser.add_argument("--long-only", action="store_true")
     options = parser.parse_args()
     rng = np.random.default_rng(0)
     letters = np.frombuffer(b"abcdefghij  ", np.uint8)
@@ -60,7 +61,9 @@ def main() -> None:
         (f"Texts of {options.characters:,} characters", "text", text, 2),
     ]
     print("| Rows | Format | Peak, MB | Of that, imports |\n|---|---|--:|--:|")
-    for (name, *rows), suffix in itertools.product(cases, (".jsonl", ".parquet")):
+    for (name, *rows), suffix in itertools.product(
+        cases[2 * options.long_only :], (".jsonl", ".parquet")
+    ):
         fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         with tempfile.TemporaryDirectory() as folder, fresh:
             save(Path(folder), suffix, *rows)

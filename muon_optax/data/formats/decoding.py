@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 
 from muon_optax._common.errors import DataError
-from muon_optax.data.formats import compression
+from muon_optax.data.formats import compression, long_rows
 from muon_optax.data.formats.reader import BadRow, OpenFile, Row
 
 # The most characters (or bytes of a columnar row) in one document: over twenty long novels.
@@ -58,6 +58,7 @@ def lines(file: OpenFile) -> Iterator[str]:
     for text in text_blocks(file):
         first, *others = text.split("\n")
         if length <= MAX_DOCUMENT:
+            long_rows.gathered(length)
             partial.append(first)
             if (length := length + len(first)) > MAX_DOCUMENT:
                 partial.clear()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from muon_optax._common.errors import DataError
-from muon_optax.data.formats import decoding
+from muon_optax.data.formats import decoding, long_rows
 from muon_optax.data.formats.reader import BadRow, OpenFile, Reader, Records, Row, register
 
 # Files that were joined with `cat` have a BOM in the middle.
@@ -196,6 +196,7 @@ class _Scanner:
         unread = len(self._text) - self._at
         if unread > decoding.MAX_DOCUMENT:
             raise _Malformed(decoding.too_large(self._file, self._line(self._at)).error)
+        long_rows.gathered(2 * unread)
         wanted, blocks = min(unread, decoding.MAX_DOCUMENT - unread), []
         for block in self._blocks:
             blocks.append(block)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from muon_optax.data.formats import decoding
+from muon_optax.data.formats import decoding, long_rows
 from muon_optax.data.formats.decoding import FLAW, TOO_LARGE
 from muon_optax.data.formats.reader import OpenFile, Reader, Records, register
 
@@ -45,5 +45,6 @@ def _joined(parts: Iterator[str]) -> str:
     for part in parts:
         if part.endswith(TOO_LARGE) or (length := length + len(part)) > decoding.MAX_DOCUMENT:
             return TOO_LARGE
+        long_rows.gathered(length)
         kept.append(part)
     return "".join(kept)

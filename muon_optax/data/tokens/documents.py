@@ -15,9 +15,10 @@ from isal import isal_zlib
 from muon_optax._common.errors import DataError
 from muon_optax.data.files.catalog import Catalog
 from muon_optax.data.formats.columns import Columns
+from muon_optax.data.formats.long_rows import LONG_ROW
 from muon_optax.data.formats.reader import Records, Row
 from muon_optax.data.recipe import Source
-from muon_optax.data.tokens.long_text import PIECE, encode_in_pieces
+from muon_optax.data.tokens.long_text import PIECE, Compressed, encode_in_pieces
 from muon_optax.data.tokens.places import Reading
 from muon_optax.data.tokens.runs import START, Document, Run
 from muon_optax.data.tokens.tokenizer import Tokenizer
@@ -93,9 +94,12 @@ class Documents:
         if not value or value.isspace():
             return Document((), empty=True)
         text, checksum, replaced = self._repaired(value)
-        return Document(self._text(text), len(text), replaced) if self.keeps(checksum) else None
+        if not self.keeps(checksum):
+            return None
+        runs = self._text(Compressed(text) if len(text) > LONG_ROW else text)
+        return Document(runs, len(text), replaced)
 
-    def _text(self, text: str) -> Iterator[Run]:
+    def _text(self, text: str | Compressed) -> Iterator[Run]:
         start, end = np.array([[self.reading.start_id], [self.tokenizer.eos_id]], np.int32)
         pieces = encode_in_pieces(self.tokenizer.encode, text)
         whole = self.reading.packing == "whole"

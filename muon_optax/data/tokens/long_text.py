@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from isal import isal_zlib
 
 Encode = Callable[[str], np.ndarray]
 
@@ -21,20 +22,39 @@ _CUTS = tuple(map(re.compile, (r"(?<=\w) ", r"(?<=\w)\W", r"(?s).")))
 _TRIES = 8
 
 
-def encode_in_pieces(encode: Encode, text: str) -> Iterator[np.ndarray]:
+class Compressed:
+    """A text that can be sliced and takes a third of the room, for each reader may hold one."""
+
+    def __init__(self, text: str) -> None:
+        self._length, starts = len(text), range(0, len(text), PIECE)
+        self._blocks = [isal_zlib.compress(text[at : at + PIECE].encode()) for at in starts]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, part: slice) -> str:
+        start, stop, _ = part.indices(self._length)
+        blocks = self._blocks[start // PIECE : -(-stop // PIECE)]
+        return b"".join(map(isal_zlib.decompress, blocks)).decode()[start % PIECE :][: stop - start]
+
+
+def encode_in_pieces(encode: Encode, text: str | Compressed) -> Iterator[np.ndarray]:
     """Arrays that, joined, are ``encode(text)``."""
     start, known = 0, 0
     for near in range(PIECE, len(text) - PIECE, PIECE):
-        if found := _cut(encode, text, near):
-            yield encode(text[start : found[0]])[known:]
-            start, known = found[0] - _CONTEXT, found[1]
+        if found := _cut(encode, text[near - _CONTEXT : near + PIECE]):
+            cut = near - _CONTEXT + found[0]
+            yield encode(text[start:cut])[known:]
+            start, known = cut - _CONTEXT, found[1]
     yield encode(text[start:])[known:]
 
 
-def _cut(encode: Encode, text: str, near: int) -> tuple[int, int] | None:
-    """A place to cut soon after ``near``, and the number of tokens in the context before it."""
+def _cut(encode: Encode, text: str) -> tuple[int, int] | None:
+    """A place to cut soon after the context, and the number of tokens in the context before it."""
     for pattern in _CUTS:
-        for match in itertools.islice(pattern.finditer(text, near, near + PIECE // 2), _TRIES):
+        for match in itertools.islice(
+            pattern.finditer(text, _CONTEXT, _CONTEXT + PIECE // 2), _TRIES
+        ):
             at = match.start()
             before = encode(text[at - _CONTEXT : at])
             if np.array_equal(encode(text[at - _CONTEXT : at + _CONTEXT])[: len(before)], before):

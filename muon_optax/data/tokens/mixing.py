@@ -1,4 +1,4 @@
-"""One reader's rows of each batch, taken from its sources.
+"""Each reader's rows of a batch, taken from its sources, and the readers' rows side by side.
 
 Handing a batch from thread to thread costs more than making it from token shards. So a reader
 hands on its rows of many batches at once, with what is needed to tell its place after any of them.
@@ -32,6 +32,30 @@ class Stretch(NamedTuple):
             for place, count in zip(end.sources, counts, strict=True)
         )
         return ReaderPlace(end.count - len(unused), end.turn - len(unused), sources)
+
+
+# Each reader's stretch, and how many of its sequences are used, after some batch.
+Point = Sequence[tuple[Stretch, int]]
+
+
+def interleaved(
+    readers: Sequence[Iterator[Stretch]], rows: int, most: int
+) -> Iterator[tuple[Run, list[Point]]]:
+    """Up to ``most`` batches end to end, with ``rows`` from each reader, and the point after each.
+
+    Only the first batch is waited for.
+    """
+    now = [(next(reader, None), 0) for reader in readers]
+    while len(live := [(s, used) for s, used in now if s is not None]) == len(readers):
+        size = min(most * rows, *(len(s.sequences) - used for s, used in live))
+        parts = [s.sequences[used : used + size].reshaped(size // rows, -1) for s, used in live]
+        ends = range(rows, size + 1, rows)
+        sequences = Run.joined(parts, axis=1).reshaped(size * len(readers), -1)
+        yield sequences, [[(s, used + end) for s, used in live] for end in ends]
+        now = [
+            (s, used + size) if used + size < len(s.sequences) else (next(reader, None), 0)
+            for reader, (s, used) in zip(readers, live, strict=True)
+        ]
 
 
 def mixed(

@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from muon_optax.data.files.retry import Stopped
+from muon_optax.data.formats.long_rows import next_in_turn
 from muon_optax.data.stream.state import State
 from muon_optax.data.tokens.places import Leftover
 from muon_optax.data.tokens.runs import Document, Run
@@ -23,6 +24,8 @@ class Feed(Protocol):
     @property
     def skipped(self) -> int:
         """How many empty rows lie before the cursor."""
+
+    def __iter__(self) -> Iterator[Document]: ...
 
     def __next__(self) -> Document: ...
 
@@ -63,6 +66,7 @@ class Packer:
         self._empty = self._replaced = self._chats = 0
         self._runs: Iterator[Run] = iter(())
         self._next: Run | None = None
+        self._buffer = Run.padding(0, dtype)
 
     @property
     def counts(self) -> np.ndarray:
@@ -88,7 +92,7 @@ class Packer:
             tokens -= len(self._take(run, min(tokens, len(run))))
 
     def window(self, rows: int, length: int) -> Window:
-        """Up to ``rows`` sequences: fewer only at the end of the feed.
+        """Up to ``rows`` sequences: fewer only at the end of the feed. The next overwrites them.
 
         Runs are laid end to end. One that is to stay whole goes into the tightest gap that earlier
         ones left, or else leaves a gap itself if it must. The first run with no room ends the
@@ -113,12 +117,14 @@ class Packer:
                 break
             placed.append((end, self._take(run, size)))
             end += size
-        flat = Run.padding(end + -end % length, self._dtype)
+        # Fresh memory would cost more in page faults than filling it does.
+        if len(self._buffer) < (total := end + -end % length):
+            self._buffer = Run.padding(total, self._dtype)
+        flat = self._buffer[:total]
+        flat[0 if gaps else end :] = Run.padding(1, self._dtype)
         for at, run in placed:
             flat[at : at + len(run)] = run
-        arrays = (array.reshape(-1, length) for array in (flat.inputs, flat.targets, flat.marks))
-        inputs, targets, marks = arrays
-        return Window(Run(inputs, targets, marks), has_whole)
+        return Window(flat.reshaped(-1, length), has_whole)
 
     def _peek(self) -> Run | None:
         while self._next is None:
@@ -127,7 +133,7 @@ class Packer:
             self._next = next(self._runs, None)
             if self._next is None:
                 self.cursor, self.leftovers, self.offset = self._feed.get_state(), (), 0
-                if (document := next(self._feed, None)) is None:
+                if (document := next_in_turn(self._feed, self._stop)) is None:
                     self.cursor = self._feed.get_state()
                     break
                 self._runs = iter(document.runs)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import math
 import threading
@@ -17,11 +18,11 @@ from muon_optax.data.recipe import Recipe, Source
 from muon_optax.data.stream.state import State
 from muon_optax.data.tokens.documents import Documents
 from muon_optax.data.tokens.grain_adapter import Prefetcher, mixing_pattern
-from muon_optax.data.tokens.mixing import Stretch, in_turn, mixed
+from muon_optax.data.tokens.mixing import Point, Stretch, in_turn, interleaved, mixed
 from muon_optax.data.tokens.objectives import Objective
 from muon_optax.data.tokens.placement import HostRows
 from muon_optax.data.tokens.places import Place, ReaderPlace, Reading, order_of
-from muon_optax.data.tokens.runs import Run, unpacked
+from muon_optax.data.tokens.runs import unpacked
 from muon_optax.data.tokens.sequences import Sequences, Supply
 from muon_optax.data.tokens.tokenizer import Tokenizer
 
@@ -29,8 +30,9 @@ from muon_optax.data.tokens.tokenizer import Tokenizer
 _MASKS = 1
 # The most tokens that are read through to fill one shuffle window with held-out ones.
 _HOLDOUT_SPAN = 2**25
-# In tokens: the most that a reader hands on at once, and that all readers keep ready.
-_STRETCH, _READY = 2**17, 2**22
+# In tokens: the most that a reader hands on at once, that all readers keep ready, and that become
+# batches at once.
+_STRETCH, _READY, _GROUP = 2**17, 2**22, 2**18
 
 # Gives the places of this host's readers after a batch. Few batches' places are ever asked for.
 Places = Callable[[], list[ReaderPlace]]
@@ -181,24 +183,24 @@ class Pipeline:
         filled = np.arange(self.batch_size).reshape(self.readers, -1)[own].ravel()
         wanted = np.searchsorted(filled, self.placement.rows)
 
-        def parts(stretches: Iterator[Stretch]) -> Iterator[tuple[Stretch, int]]:
-            return (
-                (s, used) for s in stretches for used in range(rows, len(s.sequences) + 1, rows)
-            )
-
-        def keys(now: Sequence[tuple[Stretch, int]]) -> Iterator[tuple[int, ...]]:
+        def keys(now: Point) -> Iterator[tuple[int, ...]]:
             for part, row in (divmod(index, rows) for index in wanted.tolist()):
                 stretch, used = now[part]
                 count = stretch.end.count - len(stretch.sequences) + used - rows + row
                 yield self.seed, _MASKS, own[part], count
 
-        for now in zip(*map(parts, readers), strict=False):
-            sequences = Run.joined([stretch.sequences[used - rows : used] for stretch, used in now])
+        most = max(_GROUP // (len(filled) * self.seq_len), 1)
+        for sequences, points in interleaved(readers, rows, most):
             if len(wanted) < len(filled):
-                sequences = sequences[wanted]
-            batch = self.objective.batch(unpacked(sequences), keys(now))
-            placed = {key: self.placement.put(array) for key, array in batch.items()}
-            yield placed, functools.partial(_places, now)
+                sequences = sequences[
+                    np.add.outer(range(0, len(sequences), len(filled)), wanted).ravel()
+                ]
+            arrays = unpacked(sequences)
+            for at, now in zip(itertools.count(0, len(wanted)), points):
+                causal = {key: array[at : at + len(wanted)] for key, array in arrays.items()}
+                batch = self.objective.batch(causal, keys(now))
+                placed = {key: self.placement.put(array) for key, array in batch.items()}
+                yield placed, functools.partial(_places, now)
 
 
 def framing(tokenizer: Tokenizer) -> State:
@@ -234,5 +236,5 @@ def source_settings(source: Source, catalog: Catalog) -> State:
     return {"data": catalog.describe(), "column": source.column, "weight": source.weight, **given}
 
 
-def _places(now: Sequence[tuple[Stretch, int]]) -> list[ReaderPlace]:
+def _places(now: Point) -> list[ReaderPlace]:
     return [stretch.place(used) for stretch, used in now]

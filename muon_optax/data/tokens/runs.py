@@ -45,9 +45,9 @@ class Run:
         return cls(np.zeros(shape, dtype), np.zeros(shape, dtype), np.zeros(shape, np.uint8))
 
     @classmethod
-    def joined(cls, runs: Sequence["Run"], whole: bool = False) -> "Run":
+    def joined(cls, runs: Sequence["Run"], whole: bool = False, axis: int = 0) -> "Run":
         arrays = zip(*((run.inputs, run.targets, run.marks) for run in runs), strict=True)
-        inputs, targets, marks = (x[0] if len(x) == 1 else np.concatenate(x) for x in arrays)
+        inputs, targets, marks = (x[0] if len(x) == 1 else np.concatenate(x, axis) for x in arrays)
         return cls(inputs, targets, marks, whole)
 
     def __len__(self) -> int:
@@ -59,6 +59,11 @@ class Run:
     def __setitem__(self, index: Any, run: "Run") -> None:
         self.inputs[index], self.targets[index] = run.inputs, run.targets
         self.marks[index] = run.marks
+
+    def reshaped(self, *shape: int) -> "Run":
+        return Run(
+            self.inputs.reshape(shape), self.targets.reshape(shape), self.marks.reshape(shape)
+        )
 
     def opened(self, whole: bool = False) -> "Run":
         """The same tokens, cut off from whatever is packed before them."""

@@ -46,6 +46,9 @@ class ShardFeed:
         self._cursor = {"shard": 0, "token": 0}
         self._stretches: Iterator[Document] | None = None
 
+    def __iter__(self) -> Iterator[Document]:
+        return self
+
     def __next__(self) -> Document:
         self._stretches = self._stretches or self._read()
         return next(self._stretches)

@@ -20,6 +20,7 @@ import filelock
 from muon_optax._common.errors import DataError
 from muon_optax.data.files.catalog import Catalog, Resolver
 from muon_optax.data.files.store import DataFile
+from muon_optax.data.formats.long_rows import LONG_ROW
 from muon_optax.data.formats.reader import Row
 from muon_optax.data.recipe import Recipe, Source
 from muon_optax.data.stream.rows import Pass, RowIterator
@@ -40,8 +41,8 @@ from muon_optax.data.tokens.shards import holds_shards
 from muon_optax.data.tokens.tokenizer import Tokenizer, load_tokenizer
 
 _KIND, _PROGRESS, _LOCK = "tokenize", ".progress.json", ".lock"
-# In characters: about what a thread takes at a time, and the most that it tokenizes ahead.
-_TASK, _LONGEST_TASK = 2**17, 2**22
+# About how many characters a thread takes at a time.
+_TASK = 2**17
 
 # Is told the bytes of all sources that have been read, their total, and the tokens written.
 Report = Callable[[int, int, int], None]
@@ -226,7 +227,7 @@ class _Job:
         with concurrent.futures.ThreadPoolExecutor(threads) as pool:
             ahead: collections.deque[concurrent.futures.Future[list[_Item]]] = collections.deque()
             for task, size in self._tasks():
-                if not (long := size > _LONGEST_TASK):
+                if not (long := size > LONG_ROW):
                     ahead.append(pool.submit(tokenized, task))
                 while len(ahead) > (0 if long else 2 * threads):
                     yield from ahead.popleft().result()

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from muon_optax.data import DataError, Recipe, Source, StateError, load_tokenizer, token_batches
+from muon_optax.data.formats import compression, long_rows
 from muon_optax.data.tokens import documents, long_text
 from tests.data.helpers import EOS, assert_same, joined, recipe, take, through_json, unpack, write
 from tests.data.tokens.helpers import NumberTokenizer, save_rows, scored, segments
@@ -234,6 +235,7 @@ def short_pieces(monkeypatch):
     monkeypatch.setattr(long_text, "PIECE", 128)
     monkeypatch.setattr(documents, "PIECE", 128)
     monkeypatch.setattr(long_text, "_CONTEXT", 32)
+    monkeypatch.setattr(documents, "LONG_ROW", 4300)  # Which about half of the texts are over.
 
 
 @pytest.mark.parametrize("style", ["bytes", "pieces"])
@@ -247,21 +249,28 @@ def test_a_long_text_has_the_same_tokens_in_pieces(model_tokenizer, short_pieces
     batch = joined(list(everything(Source(write(tmp_path / "a.jsonl", texts)), tokenizer, 2**15)))
     assert scored(batch) == expected
     assert len(segments(batch)) == len(texts)
-    assert max(sizes) < 512 < min(map(len, texts))
+    assert max(sizes) < 512 < min(map(len, texts)) < documents.LONG_ROW < max(map(len, texts))
 
 
 @pytest.mark.parametrize(
-    ("row", "count", "most"),
-    [({"input_ids": [257] * 4096}, 1100, 30e6), ({"text": "the user " * 2**20}, 1, 50e6)],
-    ids=["rows of ids", "a long text"],
+    ("row", "count", "readers", "most"),
+    [
+        ({"input_ids": [257] * 4096}, 1100, 1, 30e6),  # A thousand take 130 MB as lists.
+        ({"text": "the user " * 2**20}, 1, 8, 70e6),  # Eight take 75 MB, and their tokens 680.
+    ],
+    ids=["rows of ids", "long texts"],
 )
-def test_memory_does_not_grow_with_rows_or_their_tokens(tmp_path, row, count, most):
-    """A thousand such rows take 130 MB as lists, and the text's tokens 85 MB as arrays."""
-    (tmp_path / "a.jsonl").write_text(f"{json.dumps(row)}\n" * count)
-    batches = everything(Source(tmp_path / "a.jsonl"))
+def test_memory_is_bounded_in_bytes(tmp_path, monkeypatch, row, count, readers, most):
+    monkeypatch.setattr(compression, "FETCH_BYTES", 2**18)
+    monkeypatch.setattr(long_rows, "LONG_ROW", 2**18)
+    (tmp_path / "0.jsonl").write_text(f"{json.dumps(row)}\n" * count)
+    for number in range(1, readers):
+        (tmp_path / f"{number}.jsonl").hardlink_to(tmp_path / "0.jsonl")
+    batches = iter(token_batches(recipe(tmp_path), batch_size=readers, seq_len=64))
     tracemalloc.start()
     try:
         next(batches)
         assert tracemalloc.get_traced_memory()[1] < most
     finally:
         tracemalloc.stop()
+        batches.close()

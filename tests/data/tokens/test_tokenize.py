@@ -23,7 +23,7 @@ from tests.data.tokens.test_chat import CHAT, TEMPLATES
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(writer, "_TASK", 500)
-    monkeypatch.setattr(writer, "_LONGEST_TASK", 2000)
+    monkeypatch.setattr(writer, "LONG_ROW", 2000)
 
 
 def tokenize(*args, out="out"):
