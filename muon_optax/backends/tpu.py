@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from muon_optax._common.compat import varying_like
 from muon_optax.backends.backend import Backend, Terms
 
 
@@ -84,9 +85,7 @@ def symmetric_kernel(
     tiles, square = count * len(lower[0]), (None, tile, tile)
     call = pl.pallas_call(
         kernel,
-        jax.ShapeDtypeStruct(
-            (count, rows, rows), dtype, manual_axis_type=jax.typeof(a).manual_axis_type
-        ),
+        varying_like(a, (count, rows, rows), dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=3,
             grid=(count, len(lower[0]), slices + 1),

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from muon_optax._common.compat import varying_axes
 from muon_optax.distributed.shards import ShardedBlocks
 
 
@@ -22,7 +23,7 @@ def any_by_block(masks: Sequence[jax.Array], leaves: Sequence[ShardedBlocks]) ->
     groups = collections.defaultdict(list)
     for i, blocks in enumerate(leaves):
         if over := blocks.mesh_axes(blocks.in_axes + blocks.out_axes):
-            groups[tuple(sorted(over)), jax.typeof(flags[i]).manual_axis_type.varying].append(i)
+            groups[tuple(sorted(over)), varying_axes(flags[i])].append(i)
     for (over, _), members in groups.items():
         joined = jnp.concatenate([flags[i].ravel() for i in members]).astype(jnp.int32)
         ends = np.cumsum([flags[i].size for i in members])

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from muon_optax._common.compat import gather_invariant
 from muon_optax.distributed.shards import MeshAxes, ShardedBlocks
 from muon_optax.layout.rules import Split
 
@@ -86,7 +87,7 @@ class Cutter:
         """One stack of blocks for each of the split's sizes."""
         for axis, over in self._crossed():
             if self.spare_axes:
-                matrices = lax.all_gather(matrices, over, axis=axis, tiled=True, to="invarying")
+                matrices = gather_invariant(matrices, over, axis)
             else:
                 matrices = lax.all_to_all(matrices, over, 1, axis, tiled=True)
         count, rows = matrices.shape[:2]

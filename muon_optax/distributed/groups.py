@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from muon_optax._common.compat import varying_axes
 from muon_optax.distributed.shards import MeshAxes
 from muon_optax.distributed.stacks import pad_to_multiple
 from muon_optax.linalg.iteration import ALONE, Peers
@@ -19,7 +20,7 @@ class MeshPeers(Peers):
     groups: tuple[tuple[int, ...], ...] | None = None
 
     def sum(self, x: jax.Array) -> jax.Array:
-        if self.groups is None or not jax.typeof(x).manual_axis_type.varying:
+        if self.groups is None or not varying_axes(x):
             return lax.psum(x, self.axes, axis_index_groups=self.groups)
         # Under `check_vma=True`, JAX has no `psum` within groups. This is the same in two halves.
         flat = pad_to_multiple(x.ravel(), 0, len(self.groups[0]))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
+from muon_optax._common.compat import varying_axes
 from muon_optax._common.paths import PyTree, flatten, parent
 from muon_optax.distributed.shards import MeshAxes, ShardedBlocks, Spec
 from muon_optax.layout.blocks import Blocks
@@ -101,7 +102,7 @@ def place(
         stated = given[path].spec if given else PartitionSpec()
         outer = _spec(stated, t.ndim, manual)
         if manual:
-            _check_variance(path, t.manual_axis_type.varying, outer)
+            _check_variance(path, varying_axes(t), outer)
         actual = stated if mesh.auto_axes else t.sharding.spec
         inner = _spec(actual, t.ndim, taken)
         shape = tuple(n * lax.axis_size(over) for n, over in zip(t.shape, outer, strict=True))
@@ -138,9 +139,7 @@ def check_shards(values: dict[str, Any], given: dict[str, NamedSharding]) -> Non
     manual = tuple(jax.sharding.get_abstract_mesh().manual_axes)
     for path, sharding in given.items() if manual else ():
         leaf = jax.typeof(values[path])
-        _check_variance(
-            path, leaf.manual_axis_type.varying, _spec(sharding.spec, leaf.ndim, manual)
-        )
+        _check_variance(path, varying_axes(leaf), _spec(sharding.spec, leaf.ndim, manual))
 
 
 def named_shardings(shardings: PyTree, values: dict[str, Any]) -> dict[str, NamedSharding]:
@@ -201,7 +200,7 @@ def _spec(spec: PartitionSpec, ndim: int, axes: MeshAxes) -> Spec:
 
 def _tracks_variance(manual: MeshAxes) -> bool:
     """Whether the enclosing `shard_map` records which values differ between devices."""
-    return bool(jax.typeof(lax.axis_index(manual[0])).manual_axis_type.varying)
+    return bool(varying_axes(lax.axis_index(manual[0])))
 
 
 def _check_variance(path: str, varying: frozenset[str], spec: Spec) -> None:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from muon_optax._common.compat import gather_invariant
 from muon_optax.distributed.shards import MeshAxes
 
 _FEW_LEAVES = 4
@@ -157,7 +158,7 @@ def own_part(x: jax.Array, axis: int, over: MeshAxes) -> jax.Array:
 
 def all_parts(x: jax.Array, axis: int, over: MeshAxes) -> jax.Array:
     """The inverse of `own_part`."""
-    return lax.all_gather(x, over, axis=axis, tiled=True, to="invarying") if over else x
+    return gather_invariant(x, over, axis) if over else x
 
 
 def exchange(x: jax.Array, over: MeshAxes) -> jax.Array:

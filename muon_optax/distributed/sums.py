@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from muon_optax._common.compat import varying_axes
 from muon_optax.linalg import norms
 
 
@@ -34,7 +35,7 @@ def square_sums(
 
 def _of_shards(groups: list[list[jax.Array]]) -> jax.Array:
     def varying(x: jax.Array) -> frozenset[str]:
-        return jax.typeof(x).manual_axis_type.varying
+        return varying_axes(x)
 
     sharded = frozenset().union(*(varying(x) for group in groups for x in group))
     totals = []

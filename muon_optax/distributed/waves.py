@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from muon_optax._common.compat import varying_axes
 from muon_optax.backends.choice import backend_for
 from muon_optax.distributed.buckets import Method, indices_by, orthogonalize_stacks, storage_dtype
 from muon_optax.distributed.cutting import Cutter
@@ -49,7 +50,7 @@ def _on_shards(shards: Arrays, placement: Placement, method: Method) -> list[Arr
     for leaves, size in batches:
         inputs = [shards[leaf] for leaf in leaves]
         # Inside a user's shard_map, a value may only depend on others that vary as it does.
-        gate = gates.setdefault(jax.typeof(inputs[0]).manual_axis_type.varying, _Gate())
+        gate = gates.setdefault(varying_axes(inputs[0]), _Gate())
         own = tuple(cutters[leaf] for leaf in leaves)
         outputs = _batch(inputs, gate.admit(size, cap), own, placement.axes, method)
         gate.running.append(outputs[0])
