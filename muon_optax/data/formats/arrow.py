@@ -149,8 +149,7 @@ def batch_rows(
         at, end = max(after - start, 0), min(len(batch), last - start)
         while at < end:
             part = batch.slice(at, min(SLICE_ROWS, end - at))
-            # Views and dictionaries count all that they share, so this may be far too much.
-            size = max(part.nbytes, 1)
+            size = max(most_bytes(part), 1)
             step = 1 if size > decoding.MAX_DOCUMENT else max(len(part) * SLICE_BYTES // size, 1)
             for offset in range(0, len(part), step):
                 first = start + at + offset + 1
@@ -162,6 +161,14 @@ def batch_rows(
             at += len(part)
         if (start := start + len(batch)) >= last:
             return
+
+
+def most_bytes(part: pa.RecordBatch) -> int:
+    """Views and dictionaries count all that they share, so this may be far too much."""
+    try:
+        return part.nbytes
+    except pa.ArrowTypeError:  # Older releases cannot measure a slice of views.
+        return part.get_total_buffer_size()
 
 
 def _converted(file: OpenFile, part: pa.RecordBatch, first: int) -> list[Row | BadRow]:

@@ -10,7 +10,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from muon_optax.data.formats import compression
-from muon_optax.data.formats.arrow import READ_OPTIONS, SLICE_BYTES, SLICE_ROWS, batch_rows
+from muon_optax.data.formats.arrow import (
+    READ_OPTIONS,
+    SLICE_BYTES,
+    SLICE_ROWS,
+    batch_rows,
+    most_bytes,
+)
 from muon_optax.data.formats.reader import OpenFile, Reader, Records, register
 
 # A row group whose pages are larger than this is decoded to disk, unless it is too large for that.
@@ -68,7 +74,7 @@ class ParquetReader(Reader):
         """Batches that are sized by the ones before: a dictionary hides the size of its rows."""
         self._rows = min(self._rows, most)
         for batch in self._parquet.iter_batches(self._rows, [group], columns, use_threads=False):
-            fitting = len(batch) * SLICE_BYTES // max(batch.nbytes, 1)
+            fitting = len(batch) * SLICE_BYTES // max(most_bytes(batch), 1)
             self._rows = max(min(fitting, 4 * self._rows, most), 1)
             self._parquet.reader.set_batch_size(self._rows)
             yield batch
@@ -94,7 +100,7 @@ def _through_disk(batches: Iterator[pa.RecordBatch], name: str) -> Iterator[pa.R
                 turn.callback(_decoding.release)
             for batch in batches:
                 sizes.append(_append(copy, batch, name))
-                if (room := room - batch.nbytes) < 0:  # A dictionary hid the group's size.
+                if (room := room - most_bytes(batch)) < 0:  # A dictionary hid the group's size.
                     break
             batch = None
             pa.default_memory_pool().release_unused()
