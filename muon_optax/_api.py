@@ -14,6 +14,7 @@ from muon_optax.transforms.averaging import average_weights
 from muon_optax.transforms.clipping import clip_by_global_norm
 from muon_optax.transforms.conversion import convert_state
 from muon_optax.transforms.fast import fast_muon
+from muon_optax.transforms.lookahead import ema_nesterov
 from muon_optax.transforms.master_weights import load_masters, read_masters, with_master_weights
 from muon_optax.transforms.metrics import metrics
 from muon_optax.transforms.muon import muon
@@ -35,6 +36,7 @@ __all__ = [
     "convert_state",
     "decay_mask",
     "describe",
+    "ema_nesterov",
     "fast_muon",
     "layout_of",
     "load_masters",

@@ -70,6 +70,8 @@ def make_optimizer(
         hyperball=c.hyperball,
         shardings=shardings,
     )
+    if c.lookahead:
+        tx = optax.chain(tx, mx.ema_nesterov(make_schedule(config, c.lookahead), config.steps))
     if c.qk_clip is not None:
         tx = optax.chain(tx, mx.qk_clip(model.qk_heads(), **dataclasses.asdict(c.qk_clip)))
     if c.master_weights:

@@ -131,7 +131,7 @@ def test_fast_toml_is_fast_muon():
                 ::-1
             ]
 
-        return jax.lax.scan(step, tx.init(params), np.float32([1, 30, 9]))[1]
+        return jax.lax.scan(step, tx.init(params), np.linspace(1, 9, 26, dtype="f"))[1]
 
     actual = updates(make_optimizer(config, model, None))
     wanted = updates(mx.fast_muon(config.steps, mx.layout_of(model)))

@@ -54,6 +54,7 @@ CASES = {
     "scale_by_adam": (mx.scale_by_adam, {"layout": LAYOUT, "b1": 0.8}, "b1"),
     "qk_clip": (mx.qk_clip, {"heads": HEADS, "threshold": 50.0, "every": 2}, "threshold"),
     "skip_bad_steps": (mx.skip_bad_steps, {"tx": inner(), "max_grad_norm": 1e3}, "max_grad_norm"),
+    "ema_nesterov": (mx.ema_nesterov, {"lookahead": 0.5, "steps": 4}, "lookahead"),
     "average_weights": (mx.average_weights, {"steps": 3, "last": 2}, None),
     "with_master_weights": (mx.with_master_weights, {"tx": inner()}, None),
     "full stack": (full_stack, {"learning_rate": 0.1}, "learning_rate"),

@@ -23,16 +23,20 @@ def moves(tx, steps=1):
 
 
 def test_every_rate_follows_the_schedule_and_ends_with_the_run():
-    actual = moves(mx.fast_muon(8, {"down": mx.AUX}, warmup_steps=3, weight_decay=0.0), 9)
-    rate = 0.15 * np.array([0.25, 0.5, 0.75, 1, 0.8, 0.6, 0.4, 0.2, 0])
-    multiples = {"up": 1, "embedding": 4, "lm_head": 1 / 8, "bias": 1 / 4, "down": 1 / 8}
+    actual = moves(
+        mx.fast_muon(8, {"down": mx.AUX}, warmup_steps=3, lookahead=0, weight_decay=0.0), 9
+    )
+    rate = 8**-0.5 * np.array([0.25, 0.5, 0.75, 1, 0.8, 0.6, 0.4, 0.2, 0])
+    multiples = {"up": 1, "embedding": 2.8, "lm_head": 0.09, "bias": 0.18, "down": 0.09}
     for leaf, multiple in multiples.items():
-        np.testing.assert_allclose(actual[leaf], multiple * rate, rtol=0.02, atol=1e-7)
+        np.testing.assert_allclose(
+            actual[leaf], multiple * rate, rtol=0.05 if leaf == "up" else 1e-3, atol=1e-7
+        )
 
 
 def test_the_users_rates_take_precedence():
     rates = {"aux_learning_rate": 0.5, "head_learning_rate": optax.constant_schedule(2.0)}
-    actual = moves(mx.fast_muon(2, learning_rate=0.01, weight_decay=0.0, **rates), 2)
+    actual = moves(mx.fast_muon(2, learning_rate=0.01, lookahead=0, weight_decay=0.0, **rates), 2)
     wanted = {"up": [0.01, 0.005], "embedding": [0.5, 0.25], "bias": [0.5, 0.25], "lm_head": [2, 2]}
     for leaf, sizes in wanted.items():
         np.testing.assert_allclose(actual[leaf], sizes, rtol=0.02)

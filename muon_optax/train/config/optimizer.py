@@ -1,7 +1,7 @@
 """The `[optimizer]` and `[schedule]` tables. `train/optimizer.py` builds what they describe."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from muon_optax._common.checks import (
     Fraction,
@@ -9,6 +9,7 @@ from muon_optax._common.checks import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    Range,
     check_fields,
 )
 from muon_optax.backends.choice import PlanName, Symmetric
@@ -91,6 +92,7 @@ class OptimizerConfig:
     head_learning_rate: PositiveFloat | None = None
     vector_learning_rate: PositiveFloat | None = None
     average_last: PositiveInt | None = None
+    lookahead: Annotated[float, Range(least=0, below=1)] = 0.0
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -1,4 +1,4 @@
-"""The end of a run: the schedule's decay, and the mean of the last weights."""
+"""The course of a run: the schedule, looking ahead, and the mean of the last weights."""
 
 import jax
 import numpy as np
@@ -15,6 +15,26 @@ def test_the_last_update_lands_on_the_mean_and_no_other_changes(last):
     wanted = np.cumsum(moves[:10], axis=0, dtype=np.float64)[-last:].mean(0)
     np.testing.assert_allclose(actual[:10].sum(0), wanted, atol=1e-5)
     np.testing.assert_array_equal(np.delete(actual, 9, 0), np.delete(moves, 9, 0))
+
+
+def test_ema_nesterov_takes_gradients_ahead_and_ends_on_the_weights_themselves():
+    curvature, start = np.float32([1, 0.1, 0.01]), np.ones(3, np.float32)
+    x, trend = np.float64(start), 0
+    for t in range(20):
+        ahead = x + (0.04 * (t - 1) * trend if 3 < t <= 15 else 0)
+        moved = ahead - 0.1 * curvature * ahead
+        x, trend = moved, 0.8 * trend + 0.2 * (moved - x)
+    tx = mx.ema_nesterov(lambda t: 0.04 * t, 20, decay=0.8)
+
+    def step(carry, _):
+        update, state = tx.update(-0.1 * curvature * carry[0], carry[1])
+        return (carry[0] + update, state), None
+
+    np.testing.assert_allclose(
+        jax.lax.scan(step, (start, tx.init(start)), length=20)[0][0], x, 1e-5
+    )
+    with pytest.raises(ValueError, match=r"lookahead must be .*below 1"):
+        mx.ema_nesterov(1.0, 20)
 
 
 @pytest.mark.parametrize(("shape", "power"), [("linear", 1), ("sqrt", 0.5)])
