@@ -14,7 +14,7 @@ from muon_optax._common.errors import TrainError, blame
 from muon_optax.data import Tokenizer, load_tokenizer
 from muon_optax.models import huggingface
 from muon_optax.train import hosts
-from muon_optax.train.config.changes import with_rate
+from muon_optax.train.config.changes import PLAN, with_plan, with_rate
 from muon_optax.train.config.loading import with_vocabulary
 from muon_optax.train.config.tables import Config
 from muon_optax.train.evaluation import HeldOut
@@ -82,7 +82,7 @@ def train(
     check_installed(config)
     tokenizer = load_tokenizer(config.data.tokenizer, chat_template=config.data.chat_template)
     config = with_vocabulary(config, tokenizer.vocab_size)
-    program = Program(with_rate(config), jax.devices(), model, loss)
+    program = Program(with_plan(with_rate(config)), jax.devices(), model, loss)
     logger.info(
         "%s parameters, %s, mesh %s on %s, writing to %s",
         program.describe_size(),
@@ -91,11 +91,16 @@ def train(
         jax.devices()[0].device_kind,
         config.out,
     )
+    usual_plan = program.config.optimizer.newton_schulz.plan
     with RunFolder.open(config.out) as folder:
         start = find_start(config, program, folder, tokenizer)
         program, record = start.program, start.record
         if config.optimizer.learning_rate is None and (config.init_from or config.parent):
             logger.info("optimizer.learning_rate is %g", program.config.optimizer.peak_rate)
+        if (plan := program.config.optimizer.newton_schulz.plan) != usual_plan:
+            logger.info(
+                "keeping the checkpoint's %s, %r; here it would be %r", PLAN, plan, usual_plan
+            )
         with closing(program.batches(tokenizer)) as batches:
             if start.resumed:
                 batches.set_state(record.data)

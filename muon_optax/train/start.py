@@ -119,13 +119,19 @@ def _checked_program(program: Program, record: Record) -> Program:
     return program
 
 
+def _real_changes(saved: Config, config: Config) -> dict[str, str]:
+    """Leaves out a tokenizer that has only moved, and a plan that was never recorded."""
+    changed = changes.changes(saved, config)
+    changed.pop("data.tokenizer", None)
+    if saved.optimizer.newton_schulz.plan == "auto":
+        changed.pop(changes.PLAN, None)
+    return changed
+
+
 def _log_resumption(record: Record, config: Config) -> None:
     saved, step = changes.saved_config(record), record.step
     logger.info("resuming from step %d of %d", step, config.steps)
-    changed = changes.changes(saved, config)
-    for key in ("data.tokenizer", "data.chat_template"):  # Only their places can have changed.
-        changed.pop(key, None)
-    if changed:
+    if changed := _real_changes(saved, config):
         logger.warning("these settings have changed:%s", changes.listed(changed.values()))
     if config.steps > max(saved.steps, step):
         peak = config.optimizer.peak_rate
@@ -181,7 +187,9 @@ def _new_phase(config: Config, program: Program, tokenizer: Tokenizer) -> Start:
     name, restarts = config.parent.run, config.parent.new_schedule
     parent = _open_source(name, program, tokenizer)
     saved, step = changes.saved_config(parent.record), parent.record.step
-    program = program.with_config(changes.with_rate(config, saved))
+    program = program.with_config(
+        changes.with_plan(changes.with_rate(config, saved), parent.record)
+    )
     same_adapters = saved.model.lora == config.model.lora
     same_schedule = (config.steps, config.schedule) == (saved.steps, saved.schedule)
     if restarts is None:
@@ -192,8 +200,7 @@ def _new_phase(config: Config, program: Program, tokenizer: Tokenizer) -> Start:
         raise TrainError(f"{name} is at step {step}, so steps = {config.steps} leaves none to take")
     course = "on a new schedule of" if restarts else "counting on from there to"
     logger.info("a new phase from %s@%d, %s %d steps", locate(name)[0], step, course, config.steps)
-    changed = changes.changes(saved, program.config)
-    implied = ("parent", "init_from", "data.tokenizer")
+    changed, implied = _real_changes(saved, program.config), ("parent", "init_from")
     if lines := [line for key, line in changed.items() if not key.startswith(implied)]:
         logger.info("it differs from its parent in:%s", changes.listed(lines))
 

@@ -15,8 +15,10 @@ import orbax.checkpoint as ocp
 import pytest
 from etils import epath
 
+from muon_optax.backends import cpu
 from muon_optax.data import DataError, RetryPolicy
-from muon_optax.train import TrainError, load_model, train
+from muon_optax.train import TrainError, load_config, load_model, train
+from muon_optax.train.config.changes import PLAN, as_resumed
 from muon_optax.train.program import Program
 from muon_optax.train.storage import checkpoints as storage
 from muon_optax.train.storage.checkpoints import Checkpoints, restore
@@ -261,6 +263,43 @@ def test_a_run_stopped_by_a_bad_row_goes_on_with_a_budget_for_it(project, tmp_pa
     assert "data.train.0.max_bad_rows: was 0, now 1" in caplog.text
     train(config("whole", 1))
     assert rows_of(tmp_path / "stopped") == rows_of(tmp_path / "whole")
+
+
+def test_a_cpu_with_other_instructions_keeps_the_recorded_plan(
+    project, finished, out, tmp_path, monkeypatch, caplog
+):
+    had, plan = cpu.has_bfloat16(), load_model(finished)[1].optimizer.newton_schulz.plan
+    assert plan == ("cpu_bfloat16" if had else "cpu")
+    monkeypatch.setattr(cpu, "has_bfloat16", lambda: not had)
+    caplog.set_level("INFO", "muon_optax")
+    train(load_config(None, {"parent": str(out), "out": str(tmp_path / "phase")}))
+    train(project.config(out))
+    assert (
+        caplog.text.count(f"keeping the checkpoint's optimizer.newton_schulz.plan, '{plan}'") == 2
+    )
+    for run in (out, tmp_path / "phase"):
+        assert load_model(run)[1].optimizer.newton_schulz.plan == plan
+
+
+@pytest.mark.parametrize(
+    ("saved", "asked", "platform", "plan"),
+    [
+        ({"began_with": 1}, "auto", "tpu", "plain"),
+        ({"began_with": 1}, "auto", "gpu", "plain"),
+        ({"began_with": 1}, "tpu", "tpu", "tpu"),
+        ({"platform": "cpu", "plan": "cpu"}, "auto", "tpu", "tpu"),
+        ({"platform": "cpu", "plan": "gpu"}, "auto", "cpu", "gpu"),
+        ({"platform": "tpu", "plan": "tpu", "began_with": 1}, "auto", "tpu", "tpu"),
+    ],
+)
+def test_the_plan_of_a_resume(monkeypatch, saved, asked, platform, plan):
+    monkeypatch.setattr("jax.default_backend", lambda: platform)
+    stored = {"optimizer": {"newton_schulz": {"plan": saved.get("plan", "auto")}}}
+    record = Record(
+        1, stored, began_with=saved.get("began_with", 2), platform=saved.get("platform")
+    )
+    config = as_resumed(load_config(None, {PLAN: asked}), record)
+    assert config.optimizer.newton_schulz.plan == plan
 
 
 def test_other_files_are_refused(project, out, tmp_path):

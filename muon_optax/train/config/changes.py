@@ -9,8 +9,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
 from etils import epath
 
+import muon_optax as mx
 from muon_optax._common.checks import parse
 from muon_optax._common.errors import TrainError
 from muon_optax.models.config import COMPUTE_FIELDS
@@ -29,6 +31,8 @@ FINE_TUNING_RATES = {
     ("adamw", False): 5e-5,
     ("adamw", True): 5e-4,
 }
+
+PLAN = "optimizer.newton_schulz.plan"
 
 # These say what the weights, the optimizer's state and the data position mean...
 _FIXED = (
@@ -94,10 +98,26 @@ def with_rate(config: Config, earlier: Config | None = None) -> Config:
     return replaced(config, "optimizer.learning_rate", rate or config.optimizer.peak_rate)
 
 
+def with_plan(config: Config, earlier: Record | None = None) -> Config:
+    """Fills in the Newton-Schulz plan: that of the checkpoint to go on from, or else the device's.
+
+    Checkpoints store the result, so a CPU with other instructions cannot change a run's precision.
+    Another kind of device takes its own plan, since a foreign one can be many times slower.
+    """
+    if config.optimizer.newton_schulz.plan != "auto":
+        return config
+    platform, plan = jax.default_backend(), "auto"
+    if earlier and earlier.platform == platform:
+        plan = saved_config(earlier).optimizer.newton_schulz.plan
+    elif earlier and earlier.began_with == 1 and platform != "cpu":
+        plan = "plain"  # Release 0.1's arithmetic on every accelerator.
+    return replaced(config, PLAN, mx.NewtonSchulz().plan_on(platform) if plan == "auto" else plan)
+
+
 def as_resumed(config: Config, record: Record) -> Config:
     """`config` as it was meant when the run began, whatever the defaults have become."""
     saved = saved_config(record)
-    config = with_rate(config, saved)
+    config = with_plan(with_rate(config, saved), record)
     if record.began_with > 1:
         return config
     for key, former in FORMER_DEFAULTS.items():

@@ -190,8 +190,9 @@ def _over_the_parent(table: Table) -> Table:
         raise TrainError(f"--out is the folder of {source}. To resume that run, leave --from out")
     resumed = _own_config(out)
     base = dataclasses.asdict(resumed or _config_of(source))
-    # The rate is inherited later, and only by the same optimizer.
+    # These are inherited later: the rate by the same optimizer, the plan by the same platform.
     base["optimizer"]["learning_rate"] = None
+    base["optimizer"]["newton_schulz"]["plan"] = "auto"
     if not resumed:
         base |= {"profile": None, "wandb": base["wandb"] and base["wandb"] | {"name": None}}
         base["checkpoint"]["milestones"] = ()
