@@ -7,6 +7,7 @@ to its recipe, hold on a worker as they do here. FOLDER/start.sh starts the run 
 only the standard library, of Python 3.11 or later.
 """
 
+import contextlib
 import glob
 import os
 import shlex
@@ -19,6 +20,7 @@ from typing import Any
 
 # The config keys whose values can be local paths.
 KEYS = {"recipe", "path", "tokenizer", "chat_template", "init_from"}
+BESIDE_A_TOKENIZER = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 # Every worker gets a copy, so more than this belongs in a bucket.
 MOST_BYTES = 2**30
 
@@ -41,12 +43,18 @@ def files_of(name: str) -> Iterator[Path]:
         path = Path(os.path.abspath(match))
         yield from filter(Path.is_file, path.rglob("*")) if path.is_dir() else [path]
         if path.name == "tokenizer.json":
-            yield from path.parent.glob("tokenizer_config.json")
+            yield from filter(Path.is_file, map(path.with_name, BESIDE_A_TOKENIZER))
         if path.suffix.lower() == ".toml":
-            for key, inner in named_in(tomllib.loads(path.read_text("utf-8-sig"))):
-                if os.path.exists(inner) and os.path.isabs(inner):
-                    sys.exit(f"{path} names {inner}, which the workers lack: make it relative")
-                yield from files_of(str(path.parent / inner) if key == "recipe" else inner)
+            yield from files_in(tomllib.loads(path.read_text("utf-8-sig")), path)
+
+
+def files_in(table: dict[str, Any], where: Path) -> Iterator[Path]:
+    """The files that a TOML table names. Its text goes unchanged, so their paths must hold."""
+    for key, name in named_in(table):
+        found = list(files_of(str(where.parent / name) if key == "recipe" else name))
+        if found and os.path.isabs(name):
+            sys.exit(f"{where} names {name}, which the workers lack: make it relative")
+        yield from found
 
 
 def main(folder: Path, arguments: list[str]) -> None:
@@ -64,6 +72,9 @@ def main(folder: Path, arguments: list[str]) -> None:
         if is_input and (found := set(files_of(name))):
             files |= found
             argument = start + equals + (os.path.relpath(name) if os.path.isabs(name) else name)
+        elif flag == "--set":  # Such as data.eval=[{path = "a.txt"}].
+            with contextlib.suppress(tomllib.TOMLDecodeError):
+                files |= set(files_in(tomllib.loads(argument.removeprefix("--set=")), Path(flag)))
         passed.append(argument)
     if (size := sum(file.stat().st_size for file in files)) > MOST_BYTES:
         sys.exit(f"the local files come to {size / 2**30:.1f} GiB: put the data in a bucket")

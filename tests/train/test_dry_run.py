@@ -1,8 +1,12 @@
 import re
 
+import jax
 import pytest
 
 from muon_optax.cli import main
+from muon_optax.train import load_config
+from muon_optax.train.config.loading import with_vocabulary
+from muon_optax.train.program import Program
 from tests.train.helpers import ROOT
 
 # Each shipped config's parameters, counted by hand: embeddings, blocks, and the last norm.
@@ -24,6 +28,13 @@ def mebibytes(report, name):
 
 
 @pytest.mark.parametrize("name", sorted({p.stem for p in ROOT.glob("train/*.toml")} - {"pod-6b"}))
+def test_a_shipped_config_fits_eight_devices(name):
+    config = with_vocabulary(load_config(ROOT / "train" / f"{name}.toml"))
+    assert Program(config, jax.devices()).describe_size() == f"{PARAMETERS[name]:,}"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", sorted(PARAMETERS.keys() - {"pod-6b"}))
 def test_a_shipped_config_compiles(name, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     assert main(["train", str(ROOT / "train" / f"{name}.toml"), "--dry-run"]) == 0

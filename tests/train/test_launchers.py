@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -92,6 +93,19 @@ def test_every_tpu_worker_gets_the_arguments_the_files_and_the_token(launch, tmp
         assert received(worker) == EXPECTED
         assert (worker / "muon-optax/secrets").stat().st_mode & 0o077 == 0
     assert "token" not in (tmp_path / "stubs/gcloud.log").read_text()
+
+
+def test_files_named_by_flags_go_along_with_what_lies_beside_a_tokenizer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    wanted = {"a=1.txt", "held.txt", "tokenizer.json", "chat_template.jinja"}
+    for name in (*wanted, "other.txt"):
+        (tmp_path / name).touch()
+    pack = runpy.run_path(str(ROOT / "train/pack_files.py"))["main"]
+    flags = ["--data", "a=1.txt", "--set=data.tokenizer=tokenizer.json", "--out", "other.txt"]
+    pack(tmp_path / "job", [*flags, "--set", 'data.eval=[{path = "held.txt"}]'])
+    assert {path.name for path in tmp_path.glob("job/files/**/*") if path.is_file()} == wanted
+    with pytest.raises(SystemExit, match="make it relative"):
+        pack(tmp_path / "job", ["--set", f'data.eval=[{{path = "{tmp_path}/h*.txt"}}]'])
 
 
 def test_the_tpu_workers_install_only_extras_that_exist():
