@@ -52,7 +52,7 @@ def measure(
     method: mx.NewtonSchulz | None = None,
     flags: dict[str, str] | None = None,
 ) -> tuple[Cost, float]:
-    """The cost of update and apply with donated buffers, and the CPU seconds to trace and compile.
+    """The cost of update and apply with donated buffers, and the seconds to trace and compile.
 
     `who` is "Optax", "ours", or "ours, not told" for ours without `shardings=`.
     """
@@ -82,10 +82,10 @@ def measure(
     state = jax.tree.map_with_path(place, jax.eval_shape(tx.init, params))
     results = jax.tree.map(lambda x: x.sharding, (params, state))
     jax.clear_caches()
-    start = time.process_time()
+    start = time.perf_counter()
     jitted = jax.jit(step, donate_argnums=(0, 1), out_shardings=results)
     compiled = jitted.lower(params, state, params).compile(flags)
-    seconds = time.process_time() - start
+    seconds = time.perf_counter() - start
     return count(compiled), seconds
 
 

@@ -11,13 +11,20 @@ from jax import lax
 
 from muon_optax._common.compat import varying_axes
 from muon_optax.distributed.shards import ShardedBlocks
+from muon_optax.distributed.stacks import unstack
+
+
+def largest(x: jax.Array, blocks: ShardedBlocks) -> jax.Array:
+    """A shard's largest magnitudes: one for each block, or for each output of a split leaf."""
+    axes = blocks.in_axes + (blocks.out_axes if len(blocks.fan_outs) == 1 else ())
+    return jnp.abs(lax.stop_gradient(x).astype(jnp.float32)).max(axes, keepdims=True)
 
 
 def any_by_block(masks: Sequence[jax.Array], leaves: Sequence[ShardedBlocks]) -> list[jax.Array]:
     """Tells each entry of some shards whether its block has a true entry, on any device.
 
-    It runs inside `Placement.run`, and its results broadcast against the shards. Leaves whose
-    blocks span the same mesh axes share one all-reduce.
+    It runs inside `Placement.run`. The masks are shaped as by `largest`, and the results broadcast
+    against the shards. Leaves whose blocks span the same mesh axes share one all-reduce.
     """
     flags = [_on_this_device(mask, blocks) for mask, blocks in zip(masks, leaves, strict=True)]
     groups = collections.defaultdict(list)
@@ -25,10 +32,10 @@ def any_by_block(masks: Sequence[jax.Array], leaves: Sequence[ShardedBlocks]) ->
         if over := blocks.mesh_axes(blocks.in_axes + blocks.out_axes):
             groups[tuple(sorted(over)), varying_axes(flags[i])].append(i)
     for (over, _), members in groups.items():
-        joined = jnp.concatenate([flags[i].ravel() for i in members]).astype(jnp.int32)
-        ends = np.cumsum([flags[i].size for i in members])
-        for i, part in zip(members, jnp.split(lax.psum(joined, over) > 0, ends[:-1]), strict=True):
-            flags[i] = part.reshape(flags[i].shape)
+        parts = [flags[i].ravel() for i in members]
+        totals = lax.psum(jnp.concatenate(parts).astype(jnp.float32), over)
+        for i, part in zip(members, unstack(totals, parts), strict=True):
+            flags[i] = part.reshape(flags[i].shape) > 0
     return [_by_output(flag, blocks) for flag, blocks in zip(flags, leaves, strict=True)]
 
 
@@ -36,9 +43,8 @@ def any_by_block(masks: Sequence[jax.Array], leaves: Sequence[ShardedBlocks]) ->
 def _on_this_device(mask: jax.Array, blocks: ShardedBlocks) -> jax.Array:
     """A flag for each block, along a new last axis if the leaf is split."""
     if len(blocks.fan_outs) == 1:
-        return mask.any(blocks.in_axes + blocks.out_axes, keepdims=True)
-    by_output = mask.any(blocks.in_axes, keepdims=True)
-    return (by_output[..., None] & _membership(blocks)).any(blocks.out_axes, keepdims=True)
+        return mask
+    return (mask[..., None] & _membership(blocks)).any(blocks.out_axes, keepdims=True)
 
 
 def _by_output(flags: jax.Array, blocks: ShardedBlocks) -> jax.Array:

@@ -129,7 +129,7 @@ unfused.defjvps(lambda tangent, *_: tangent)
 
 def saturated(x: jax.Array, grad: jax.Array, limit: float) -> jax.Array:
     """`x` within ±`limit`, so that a finite `grad` cannot overflow a state. Infinity stays."""
-    return jnp.where(jnp.isinf(grad), x, jnp.clip(x, -limit, limit))
+    return jnp.where(jnp.isfinite(grad), jnp.clip(x, -limit, limit), x)
 
 
 @functools.partial(jax.jit, static_argnums=1)

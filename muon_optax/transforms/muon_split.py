@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from muon_optax._common.checks import check
 from muon_optax._common.paths import PyTree, flatten
-from muon_optax.distributed.block_flags import any_by_block
+from muon_optax.distributed.block_flags import any_by_block, largest
 from muon_optax.distributed.buckets import Method
 from muon_optax.distributed.orthogonalize import DEFAULT_NEWTON_SCHULZ
 from muon_optax.distributed.placement import Arrays, Placement, put
@@ -158,10 +158,9 @@ def muon_piece(
         expected = directions if normuon else {}
         check_by_output(state.neuron_moments, expected, placement, f"normuon={normuon}")
         steps = orthogonalize_leaves(list(directions.values()), placement, method)
-        floor = _STALE / (1 - beta)
-        live = [_is_live(grads[path], m, floor) for path, m in new.items()]
+        signs = [grads[path] for path in new], list(new.values()), _STALE / (1 - beta)
         scales = tuple(tuple(rule(b.fan_in, n) for n in b.fan_outs) for b in placement.blocks)
-        steps, moments = _resize(steps, live, state.neuron_moments, neuron_decay, placement, scales)
+        steps, moments = _resize(steps, signs, state.neuron_moments, neuron_decay, placement, scales)
         cast = {p: x.astype(grads[p].dtype) for p, x in zip(directions, steps, strict=True)}
         return cast, MuonState(old.replace(new), moments)
 
@@ -178,38 +177,46 @@ def _accumulate(
     return saturated(g + unfused(decay * m), g, _LARGEST) if nesterov else m, m.astype(dtype)
 
 
-@jax.jit
-def _is_live(grad: jax.Array, momentum: jax.Array, floor: jax.Array) -> jax.Array:
-    """The entries that keep their block moving.
+@functools.partial(jax.jit, static_argnums=3)
+def _is_live(
+    grad: jax.Array, momentum: jax.Array, floor: jax.Array, blocks: ShardedBlocks
+) -> jax.Array:
+    """Whether this device's part of each block keeps it moving.
 
     Orthogonalizing restores any momentum to full size, so a block that gets no more gradient, such
     as an expert without tokens, would run on until float32 underflows. A large `eps` would stop
     it, but would also fade small live gradients. So the floor holds only where the gradient is
     exactly zero: momentum still bridges a gap, and the scale of a live gradient never matters.
     """
-    return (grad != 0) | ~(jnp.abs(momentum.astype(jnp.float32)) <= floor)
+    return (largest(grad, blocks) != 0) | ~(largest(momentum, blocks) <= floor)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
 def _resize(
     steps: Arrays,
-    live: Arrays,
+    signs: tuple[Arrays, Arrays, jax.Array],
     moments: Arrays,
     neuron_decay: jax.Array,
     placement: Placement,
     scales: tuple[tuple[float, ...], ...],
 ) -> list[Arrays]:
-    """Applies NorMuon, if there are `moments`, and then each block's scale: zero if it is stale."""
+    """Applies NorMuon, if there are `moments`, and then each block's scale: zero if it is stale.
 
-    def on_shards(steps: Arrays, live: Arrays, moments: Arrays, decay: jax.Array) -> list[Arrays]:
-        steps, moments, live = list(steps), list(moments), any_by_block(live, placement.blocks)
+    `signs` are the gradients, momenta and floor by which `_is_live` tells.
+    """
+
+    def on_shards(steps: Arrays, moments: Arrays, decay: jax.Array, *signs: Any) -> list[Arrays]:
+        grads, momenta, floor = signs
+        leaves = zip(grads, momenta, placement.blocks, strict=True)
+        live = any_by_block([_is_live(g, m, floor, b) for g, m, b in leaves], placement.blocks)
+        steps, moments = list(steps), list(moments)
         for i, blocks in enumerate(placement.blocks):
             if moments:
                 steps[i], moments[i] = _normalize_neurons(steps[i], moments[i], decay, blocks)
             steps[i] *= jnp.where(live[i], jnp.float32(blocks.by_output(scales[i])), 0)
         return [steps, moments]
 
-    return placement.run(on_shards, steps, live, moments, neuron_decay, like=[steps, moments])
+    return placement.run(on_shards, steps, moments, neuron_decay, *signs, like=[steps, moments])
 
 
 @functools.partial(jax.jit, static_argnums=3)
