@@ -16,7 +16,7 @@ from muon_optax._common.checks import (
     PositiveInt,
     check,
 )
-from muon_optax.models.attention import forms, plain
+from muon_optax.models.attention import blockwise, plain
 from muon_optax.models.transformer import Transformer, attention_mask, run_blocks
 
 # Each layer's keys and values: two arrays of [layers, 1, time, heads, features].
@@ -132,7 +132,7 @@ def _prefill(
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Cache]:
         # Not the config's form: the model may have come from a device with other kernels.
-        return forms.attend(q, k, v, segment_ids=ids, mask=mask, form="blockwise")[0], (k, v)
+        return blockwise.attend(q, k, v, ids, mask, report=False)[0], (k, v)
 
     hidden, cache, _ = run_blocks(model, window[None], positions, real, lambda _: attend)
     return model.logits(hidden[:, length - 1, None])[0, 0], cache
