@@ -40,6 +40,8 @@ _BATCH_DTYPES = {
     **dict.fromkeys(("inputs", "targets", "segment_ids", "positions"), jnp.int32),
     "weights": jnp.float32,
 }
+# Without this, the CPU compiler begins a step that may be skipped by copying Adam's moments.
+_CPU_OPTIONS = {"xla_cpu_copy_insertion_use_region_analysis": True}
 
 
 class Program:
@@ -146,8 +148,9 @@ class Program:
 
     def compile_step(self) -> jax.stages.Compiled:
         """`(state, batch) -> (state, metrics)`."""
+        options = _CPU_OPTIONS if self.mesh.devices.flat[0].platform == "cpu" else None
         with jax.set_mesh(self.mesh), blame("cannot compile the step"):
-            return self.step.lower(self.state, self.batch).compile()
+            return self.step.lower(self.state, self.batch).compile(options)
 
     def batches(self, tokenizer: Tokenizer, held_out: Recipe | None = None) -> Any:
         """An iterator of batches on the mesh: to train on, or else of a recipe's held-out data."""
