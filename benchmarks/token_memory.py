@@ -50,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--characters", type=int, default=30_000_000, help="in a long document")
     parser.add_argument("--tokenizer", default="bytes")
-    parser.add_argument("--long-only", action="store_true")
+    parser.add_argument("--long-only", action="store_true", help="leave out the short rows")
     options = parser.parse_args()
     rng = np.random.default_rng(0)
     letters = np.frombuffer(b"abcdefghij  ", np.uint8)
