@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import logging
 import posixpath
@@ -42,7 +43,11 @@ class Catalog:
     _folders: dict[str, dict[str, DataFile]] = dataclasses.field(default_factory=dict)
 
     def describe(self) -> dict[str, Any]:
-        """What a state records of the data."""
+        """What a state records of the data. Some ask for a state after every row."""
+        return {**self._described, "format": self._described["format"].copy()}
+
+    @functools.cached_property
+    def _described(self) -> dict[str, Any]:
         # "always" reads the same rows as True, so it may be set on a resume.
         options = vars(self.format) | {"quoted": bool(self.format.quoted)}
         if self.rules == 1 and self.guessed_encoding:
@@ -152,13 +157,9 @@ class Resolver:
             self._catalogs[commit, rules] = catalog
             self._catalogs[choice.where.get("commit"), rules] = catalog
             if rules == RULES:
-                size = sum(file.size for file in catalog.files)
-                _log.info(
-                    "%s: reading %s (%s bytes).",
-                    catalog.name,
-                    some_names(catalog.files),
-                    f"{size:,}",
-                )
+                files, size = catalog.files, f"{sum(file.size for file in catalog.files):,}"
+                _log.info("%s: reading %s (%s bytes).", catalog.name, some_names(files, 8), size)
+                _log.debug("%s: all of them: %s.", catalog.name, some_names(files, len(files)))
         return self._catalogs[commit, rules]
 
 
