@@ -1,5 +1,6 @@
 """The budget of bad rows: one row never ends a run for good, and none is lost in silence."""
 
+import argparse
 import itertools
 import json
 
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from muon_optax.cli import main
+from muon_optax.cli import peek
 from muon_optax.data import DataError, FileFormat, HFStream, Source, token_batches
 from muon_optax.data.formats import decoding
 from tests.data.helpers import assert_same, documents, recipe, take, texts_of, through_json, write
@@ -141,5 +142,6 @@ def test_columns_are_found_behind_any_number_of_bad_rows(tmp_path):
 
 def test_peek_skips_bad_rows_and_prints_half_a_surrogate_pair(tmp_path, capsys):
     path = save(tmp_path / "a.jsonl", [b"{", r"a\ud83db"])
-    assert main(["peek", str(path), "--max-bad-rows", "1"]) == 0
+    peek.add_arguments(parser := argparse.ArgumentParser())
+    peek.run(parser.parse_args([str(path), "--max-bad-rows", "1"]))
     assert capsys.readouterr().out == '{"text": "a\\ud83db"}\n'

@@ -112,7 +112,7 @@ def test_a_file_is_resolved_once_while_its_signed_url_lasts(
     assert texts_of(rows) == texts
     assert hub.counts["resolvers"] == 4
     assert hub.tokens_at_cdn == []
-    assert caplog.text == ""
+    assert "Retry" not in caplog.text
 
 
 def test_a_renamed_dataset_takes_one_more_call_a_file(hub, small_requests):

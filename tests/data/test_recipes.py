@@ -70,5 +70,5 @@ def test_the_examples_in_the_manual_run(tmp_path, monkeypatch):
     names = {}
     for example in examples:
         exec(example, names)
-    assert names["batches"].get_state()["step"] == 1
+    assert json.loads(names["saved"])["cursor"]["row"] == 1
     assert names["loader"].state_dict()["excluded"]
