@@ -1,15 +1,24 @@
-"""Every notebook runs as it stands, draws its pictures, and shows what its text says."""
+"""Every notebook runs, draws its pictures, and shows what its text says."""
 
+import json
+import re
+import tomllib
 from pathlib import Path
 
 import nbclient
 import nbformat
 import pytest
+import tokenizers
+from flax import nnx
 
-FOLDER = Path(__file__).parent.parent / "notebooks"
+from muon_optax.models import ModelConfig, Transformer, export_pretrained
+from tests.compiling import older_emitters
+
+ROOT = Path(__file__).parent.parent
+FOLDER = ROOT / "notebooks"
 CLAIMS = {
     "1_swap_adamw_for_muon": """
-        assert best["Muon"] < best["AdamW"] < 2.5, best
+        assert max(best["Muon"], best["fast_muon"]) < best["AdamW"] < 2.5, best
     """,
     "2_inside_muon": """
         assert abs(after(mx.NewtonSchulz()) - 1).max() < 0.2
@@ -17,6 +26,8 @@ CLAIMS = {
         assert np.ptp(norms["Muon's update"]) < 0.1
         assert np.ptp(norms["our clip"]) == 0
         assert norms["Optax's clip"][-1] < 1e-5
+        assert np.ptp(np.log(neurons["fast_muon"])) < 0.2 < 2 < np.ptp(np.log(neurons["muon"]))
+        assert np.ptp(growth["fast_muon"]) < 1e-3 < 0.1 < np.ptp(growth["muon"])
     """,
     "3_interrupt_and_resume": """
         assert max(killed) < len(resumed) == 150
@@ -24,7 +35,12 @@ CLAIMS = {
         import jax
         jax.config.update("jax_num_cpu_devices", 3)  # Fails if the notebook has taken the devices.
     """,
+    "4_fine_tune_with_lora": """
+        assert len(losses) == STEPS and losses[STEPS] < losses[1], losses
+        assert right >= 3 or Path(MODEL).is_dir(), replies  # Only a pretrained model learns it.
+    """,
 }
+SWAP, INSIDE, RESUME, LORA = CLAIMS
 
 
 def read(name):
@@ -36,16 +52,72 @@ def pictures(notebook):
     return sum("image/png" in output.get("data", {}) for output in outputs)
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.ipynb")))
-def test_a_notebook_runs(name, monkeypatch):
-    monkeypatch.delenv("MPLBACKEND", raising=False)
+def run(name, changes=()):
+    """Runs a notebook and its claims, with some of its text replaced."""
     notebook = read(name)
     stored = pictures(notebook)
+    for old, new in dict(changes).items():
+        [cell] = [cell for cell in notebook.cells if old in cell.source]
+        cell.source = cell.source.replace(old, new)
     notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS[name]))
     nbclient.execute(notebook, cwd=FOLDER)
     assert pictures(notebook) == stored > 0
 
 
+@pytest.fixture(autouse=True)
+def _inline_pictures(monkeypatch):
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+
+
+@pytest.fixture
+def quick_kernel(monkeypatch):
+    """For notebooks whose programs compile for longer than they run."""
+    with older_emitters() as flags:
+        monkeypatch.setenv("XLA_FLAGS", flags)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", CLAIMS)
+def test_a_notebook_runs_as_it_stands(name):
+    run(name)
+
+
+@pytest.mark.usefixtures("quick_kernel")
+@pytest.mark.parametrize("name", [INSIDE, RESUME])
+def test_a_notebook_runs_with_quick_compiles(name):
+    run(name)
+
+
+def test_the_swap_in_fewer_steps_and_at_one_rate():
+    run(SWAP, {"8, 128, 512, 400": "8, 64, 512, 100", "(0.004, 0.012, 0.036)": "(0.036,)"})
+
+
+@pytest.mark.usefixtures("quick_kernel", "quick_compiles")
+def test_lora_on_a_tiny_model(tmp_path):
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([], special_tokens=["<end>"])
+    config = ModelConfig(vocab_size=257, width=16, layers=1, heads=2, hidden=32)
+    export_pretrained(Transformer(config, rngs=nnx.Rngs(0)), tmp_path)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    settings = {"eos_token": "<end>", "chat_template": template}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    model = '"HuggingFaceTB/SmolLM2-135M-Instruct"'
+    run(LORA, {model: repr(str(tmp_path)), "held_out = chats[:4]": "held_out = chats[:1]"})
+
+
+def test_the_resumed_run_has_the_settings_of_fast_toml():
+    [cell] = [cell.source for cell in read(RESUME).cells if "[optimizer]" in cell.source]
+    ours = tomllib.loads(re.search(r'(\[optimizer\].*?)"""', cell, re.DOTALL)[1])
+    fast = tomllib.loads((ROOT / "train/fast.toml").read_text(encoding="utf-8"))
+    assert ours == {table: fast[table] for table in ("optimizer", "schedule")}
+
+
 def test_all_begin_with_the_same_install_cell():
+    assert [path.stem for path in sorted(FOLDER.glob("*.ipynb"))] == list(CLAIMS)
     [source] = {read(name).cells[2].source for name in CLAIMS}
     assert '"pip", "install"' in source
