@@ -98,4 +98,8 @@ def on_each_device(fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Cal
 def platform() -> str:
     """The kind of device that the program being traced is for: "cpu", "gpu" or "tpu"."""
     device = jax.sharding.get_abstract_mesh().abstract_device
-    return jax.default_backend() if device is None else device.platform
+    if device is None:
+        return jax.default_backend()
+    # In JAX 0.8 a device has only its kind: "cpu", "TPU v5 lite" or a GPU's name.
+    kind = device.device_kind.lower()[:3]
+    return getattr(device, "platform", kind if kind in ("cpu", "tpu") else "gpu")
