@@ -91,7 +91,8 @@ def muon(
         aux_learning_rate: A number or a schedule for the auxiliary leaves, if not the same.
         shardings: Where the weights lie on a mesh; see `muon_split`.
         bias_correction: Whether Adam divides its moments by `1 - b**t`.
-        momentum_dtype: float32, the default, or bfloat16. All other state is float32.
+        momentum_dtype: float32, the default, or bfloat16; see `muon_split`. All other state is
+            float32.
         normuon: Whether to even out the output neurons of each block.
         normuon_b2: The decay rate of NorMuon's moments.
         cautious: Whether decoupled decay acts only where it agrees with the update.

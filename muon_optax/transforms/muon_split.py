@@ -82,7 +82,8 @@ def muon_split(
             it, of `NamedSharding`s, or of `PartitionSpec`s under a mesh. With Auto mesh axes it
             lets each block be orthogonalized on one device only. Inside `shard_map` it says
             which leaves are shards. Explicit axes need none.
-        momentum_dtype: float32, the default, or bfloat16.
+        momentum_dtype: float32, the default, or bfloat16. Under the `inject_hyperparams` of Optax
+            0.2.7 or older, give it as a string: that turns `jnp.bfloat16` into a float32.
         normuon: Whether to even out the output neurons of each block (Li et al.,
             https://arxiv.org/abs/2510.05491).
         normuon_b2: The decay rate of NorMuon's moments.

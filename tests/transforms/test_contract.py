@@ -19,6 +19,8 @@ LAYOUT = {"qkv/kernel": mx.Matrix(split=mx.Split.qkv(2, 4))}
 HEADS = {"a": mx.Heads.fused("qkv/kernel", 2, 4)}
 LOGITS = {"max_logits": {"a": np.array([400.0, 1.0], np.float32)}}
 FLOAT32 = mx.NewtonSchulz(dtype=jnp.float32)
+# The `inject_hyperparams` of these releases would turn `jnp.bfloat16` into a float32.
+BFLOAT16 = "bfloat16" if optax.__version__ in ("0.2.6", "0.2.7") else jnp.bfloat16
 SCHEDULE = optax.linear_schedule(0.1, 0.01, 3)
 
 
@@ -44,7 +46,7 @@ CASES = {
             "adam_decay": "l2",
             "normuon": True,
             "hyperball": True,
-            "momentum_dtype": jnp.bfloat16,
+            "momentum_dtype": BFLOAT16,
             "newton_schulz": mx.NewtonSchulz("you", dtype=jnp.float32),
         },
         "aux_learning_rate",
