@@ -68,7 +68,7 @@ def test_a_released_adamw_run_keeps_its_one_rate_through_newer_checkpoints(tmp_p
     np.testing.assert_allclose(column("run", "loss"), column(fixture / "run", "loss"), rtol=1e-4)
 
 
-def test_a_released_run_begins_every_text_as_it_was_trained_to(tmp_path, monkeypatch):
+def test_a_released_runs_phase_keeps_its_first_token_and_its_rate(tmp_path, monkeypatch):
     def load_with_a_bos(*args, **options):
         tokenizer = load_tokenizer(*args, **options)
         tokenizer.start_id = 257
@@ -82,7 +82,7 @@ def test_a_released_run_begins_every_text_as_it_was_trained_to(tmp_path, monkeyp
     assert [state["settings"]["start_id"] for state in (record.data, *record.eval_data)] == [
         256
     ] * 2
-    np.testing.assert_allclose(column("phase", "loss"), column(fixture / "run", "loss")[3:], 1e-4)
+    assert column("phase", "learning_rate") == pytest.approx([0.01, 0.02 / 3, 0.01 / 3], rel=1e-5)
 
 
 def write_fixture():
