@@ -120,4 +120,4 @@ def wait_until(condition, *processes):
     while not condition():
         assert all(process.poll() is None for process in processes), "a process ended too soon"
         assert time.monotonic() < deadline, "waited for five minutes"
-        time.sleep(0.002)
+        time.sleep(0.01)

@@ -89,7 +89,8 @@ def test_a_full_disk_stops_the_run_and_damages_nothing(project, finished, start,
     assert rows_of(out) == rows_of(finished)
 
 
-def test_two_hosts_on_a_faulty_hub_follow_one_through_a_kill(project, finished, start, tmp_path):
+@pytest.mark.parametrize("killed", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_two_hosts_on_a_faulty_hub_follow_one(project, finished, start, tmp_path, killed):
     out = tmp_path / "run"
 
     def start_hosts():
@@ -105,22 +106,22 @@ def test_two_hosts_on_a_faulty_hub_follow_one_through_a_kill(project, finished, 
         ]
 
     with Hub(project.hub_root).in_place() as hub:
-        # One host dies. The other fails or hangs, until the scheduler ends it too.
-        first, second = start_hosts()
-        wait_until(lambda: len(steps_saved(out)) >= 3 and steps_logged(out) >= 5, first, second)
-        for process in (second, first):
-            process.kill()
-            process.wait()
+        newest = 0
+        if killed:  # One host dies. The other fails or hangs, until the scheduler ends it too.
+            first, second = start_hosts()
+            wait_until(lambda: len(steps_saved(out)) >= 3 and steps_logged(out) >= 5, first, second)
+            for process in (second, first):
+                process.kill()
+                process.wait()
+            newest = steps_saved(out)[-1]  # Only the second host's part of it is damaged.
+            files = (out / "checkpoints" / str(newest)).glob("state/ocdbt.process_1/d/*")
+            max(files, key=lambda path: path.stat().st_size).write_bytes(b"cut")
 
-        # Only the second host's part of the newest checkpoint is damaged, and only it is signalled.
-        newest = steps_saved(out)[-1]
-        files = (out / "checkpoints" / str(newest)).glob("state/ocdbt.process_1/d/*")
-        max(files, key=lambda path: path.stat().st_size).write_bytes(b"cut")
         first, second = start_hosts()
         wait_until(lambda: steps_logged(out) >= newest + 3, first, second)
-        second.terminate()
+        second.terminate()  # The first is not signalled.
         assert [first.wait(), second.wait()] == [128 + signal.SIGTERM] * 2
-        assert f"resuming from step {newest - 1}" in first.log.read_text()
+        assert (f"resuming from step {newest - 1}" in first.log.read_text()) == killed
         assert steps_saved(out)[-1] == steps_logged(out) < STEPS
 
         train(project.config(out, data="org/words"))  # One host finishes what two began.
