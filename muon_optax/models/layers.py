@@ -25,8 +25,8 @@ class LoRALinear(nnx.Linear):
         )
         self.lora_b = nnx.LoRAParam(jnp.zeros((lora.rank, outputs)))
 
-    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        out = super().__call__(inputs, out_sharding=out_sharding)
+    def __call__(self, inputs: jax.Array, *args: Any, **options: Any) -> jax.Array:
+        out = super().__call__(inputs, *args, **options)
         x, a, b = (y.astype(out.dtype) for y in (inputs, self.lora_a[...], self.lora_b[...]))
         return out + (self.lora_scale * (x @ a)) @ b
 

@@ -39,7 +39,8 @@ def test_a_resumed_run_repeats_every_number(project, finished, tmp_path):
     out = rewound(finished, tmp_path / "run", 8)
     with (out / "metrics.jsonl").open("a") as file:
         file.write('{"step": 25, "lo')
-    (out / "checkpoints" / "8" / "commit_success.txt").unlink()  # On a disk the name says as much.
+    # On a disk the folder's name says as much, and older releases of Orbax write no such file.
+    (out / "checkpoints" / "8" / "commit_success.txt").unlink(missing_ok=True)
     moved = shutil.copytree(project.corpus, tmp_path / "moved")
     train(project.config(out, {"checkpoint": {"every": 5, "keep": 2}}, moved))
     assert rows_of(out) == rows_of(finished)
