@@ -11,7 +11,8 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/optimizer.md", "docs/layouts.md", "docs/sharding.md"]
+    "page",
+    ["README.md", "docs/optimizer.md", "docs/migration.md", "docs/layouts.md", "docs/sharding.md"],
 )
 def test_examples(page, capsys):
     text = (ROOT / page).read_text(encoding="utf-8")

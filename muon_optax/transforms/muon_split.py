@@ -161,7 +161,9 @@ def muon_piece(
         steps = orthogonalize_leaves(list(directions.values()), placement, method)
         signs = [grads[path] for path in new], list(new.values()), _STALE / (1 - beta)
         scales = tuple(tuple(rule(b.fan_in, n) for n in b.fan_outs) for b in placement.blocks)
-        steps, moments = _resize(steps, signs, state.neuron_moments, neuron_decay, placement, scales)
+        steps, moments = _resize(
+            steps, signs, state.neuron_moments, neuron_decay, placement, scales
+        )
         cast = {p: x.astype(grads[p].dtype) for p, x in zip(directions, steps, strict=True)}
         return cast, MuonState(old.replace(new), moments)
 

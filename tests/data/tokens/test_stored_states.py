@@ -51,7 +51,8 @@ def test_the_stored_state_is_still_what_is_written(name):
     """If not, raise the format version, and translate the older states in ``read_place``."""
     iterator, state = BATCHES[name](), current_state(name)
     take(iterator, state["step"])
-    assert iterator.get_state() == state
+    written = json.dumps(iterator.get_state()).replace(json.dumps(str(FIXTURES))[1:-1], "/fixtures")
+    assert json.loads(written) == state
 
 
 @pytest.mark.parametrize("name", BATCHES)
