@@ -64,7 +64,7 @@ def test_assignments_reach_tables_lists_and_switches():
         ("steps=true", "steps must be an integer of at least 1, not true"),
         ("tensorboard=1", "tensorboard must be true or false, not 1"),
         ("model=3", "model must be a table, not 3"),
-        ("schedule.kind=cosin", 'must be "wsd" or "cosine", not "cosin"; did you mean "cosine"?'),
+        ("schedule.kind=cosin", '"sqrt", not "cosin"; did you mean "cosine"?'),
         ("data.eval=[{}]", "data.eval.0.path is missing"),
         ("data.train.1.weight=2", "'1' must be an index below 1"),
         ("data.train.0.path.x=2", "data.train.0.path is not a table"),

@@ -64,6 +64,7 @@ def test_the_optimizers_share_of_the_flops(mesh, capsys):
     assert f"whose share is {optimizer / (optimizer + model):.1%}" in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_a_pod_is_simulated_and_nothing_is_allocated(start):
     peak = "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss"
     prelude = f"import atexit, resource; atexit.register(lambda: print('peak KiB', {peak}))"

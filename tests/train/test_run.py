@@ -101,6 +101,7 @@ def test_the_steady_state_compiles_nothing_and_waits_for_no_recent_step(
     assert set(compiled_at) - {8, STEPS} <= {0}  # The first evaluation and save have small helpers.
 
 
+@pytest.mark.long
 def test_qk_clip_holds_logits_that_otherwise_run_away(project, tmp_path):
     def largest(threshold):
         options = {"optimizer.learning_rate": 0.3, "optimizer.weight_decay": 0}
