@@ -29,7 +29,7 @@ FINE_TUNING_RATES = {
     ("muon", False): 1e-4,
     ("muon", True): 1e-3,
     ("adamw", False): 5e-5,
-    ("adamw", True): 5e-4,
+    ("adamw", True): 1e-3,
 }
 
 PLAN = "optimizer.newton_schulz.plan"
