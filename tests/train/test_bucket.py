@@ -17,6 +17,10 @@ from muon_optax.train.loop import Loop
 from tests.train.helpers import rows_of, steps_saved
 
 URL = "gs://bucket/run"
+pytestmark = pytest.mark.skipif(
+    not hasattr(gcs_utils, "get_kvstore_for_gcs"),
+    reason="the stand-in replaces private functions that older releases of Orbax lack",
+)
 
 
 @pytest.fixture
