@@ -88,7 +88,8 @@ def check(name: str, value: Any, hint: Any, error: type[Exception] | None = None
 
 def check_fields(instance: Any, error: type[Exception] | None = None) -> None:
     """`check`s each field of a dataclass, frozen or not, and stores its plain form."""
-    for name, hint in _hints(type(instance)).items():
+    kind: Any = type(instance)
+    for name, hint in _hints(kind).items():
         object.__setattr__(instance, name, check(name, getattr(instance, name), hint, error))
 
 

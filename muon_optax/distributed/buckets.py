@@ -133,6 +133,7 @@ def _orthogonalize(
 ) -> jax.Array:
     """Works through this device's parts of some blocks, as many at a time as suits it."""
     count, rows, columns = blocks.shape
+    fn: Callable[[jax.Array], jax.Array]
     if method.custom is not None:
         fn = jax.vmap(functools.partial(_call_custom, method.custom))
     elif plan.backend.loops and row_peers == column_peers == ALONE:
@@ -141,7 +142,7 @@ def _orthogonalize(
         )
     else:
         form, _ = sharing.shared(plan, all_rows, rows, columns, column_peers != ALONE)
-        fn = lambda x: iterate(x, form, row_peers, column_peers)  # noqa: E731
+        fn = functools.partial(iterate, plan=form, rows=row_peers, columns=column_peers)
     most = count if method.opaque else _most_at_once(all_rows, rows, columns, method)
     return in_waves(lambda _, x: fn(x), blocks, wave_size(count, most))
 

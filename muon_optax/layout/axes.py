@@ -23,7 +23,7 @@ _OUT = ("out", "o", "o_proj", "out_proj", "wo")
 
 def infer(outline: Outline) -> dict[str, Matrix | None]:
     """The one reading of each leaf that is no vector, or None where that is not settled."""
-    paired = {}
+    paired: dict[str, bool | None] = {}
     for module in outline.modules:
         paired |= _feed_forward(outline, module)
     convolves = any(map(names.is_convolution, outline.shapes))

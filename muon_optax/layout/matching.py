@@ -5,7 +5,7 @@ import fnmatch
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from muon_optax.layout.outline import modules_around
 from muon_optax.layout.rules import AUX, Matrix, Rule, Shape, Split
 
 # What may stand for a leaf. None is Adam, as in Optax.
-Entry = Rule | MuonDimensionNumbers | None
+Entry: TypeAlias = Rule | MuonDimensionNumbers | None
 
 
 def as_rule(entry: Any, where: str) -> Rule:
@@ -90,9 +90,9 @@ def _from_tree(tree: PyTree, leaves: Leaves, shapes: dict[str, Shape]) -> dict[s
                 f"nearest paths are {near}. Patterns with * go in a flat dict."
             )
     for path, shape in shapes.items():
-        if (key := _nearest(path, entries)) is not None:
-            rule = as_rule(entries[key], key)
-            rules[path] = rule if key == path else _for_subtree(rule, path, shape)
+        if (owner := _nearest(path, entries)) is not None:
+            rule = as_rule(entries[owner], owner)
+            rules[path] = rule if owner == path else _for_subtree(rule, path, shape)
     return rules
 
 

@@ -252,6 +252,6 @@ class _Module:
             )
             assert matrix is not None
             in_axes = matrix_axes(matrix, path, len(self.outline.shapes[leaf]))[0]
-            changes = {"pattern": glob.escape(path), "in_axes": in_axes}
-            projections.append(dataclasses.replace(projection, **changes))
+            pattern = glob.escape(path)
+            projections.append(dataclasses.replace(projection, pattern=pattern, in_axes=in_axes))
         return dataclasses.replace(heads, projections=tuple(projections))

@@ -192,7 +192,8 @@ def _steps_on_gram(
         return (gram, z, _Polynomial(shift, matrix)), None
 
     centre = len(shape) > 1 and dtype == jnp.bfloat16
-    z = polynomial(*(_centred(gram, triples) if centre else (gram, triples[0])), shape[0])
+    argument, first = _centred(gram, triples) if centre else (gram, triples[0])
+    z = polynomial(argument, first, shape[0])
     carry, start = (gram, z, z), 1
     for square, like in itertools.groupby(shape[1:]):
         stop = start + len(list(like))

@@ -154,7 +154,9 @@ def _open_source(
 
     def source_program(record: Record) -> Program:
         saved = changes.with_own_tokenizer(changes.saved_config(record), locate(name)[0])
-        changes.check_adaptable(*(dataclasses.asdict(c.model) for c in (saved, config)), name)
+        changes.check_adaptable(
+            dataclasses.asdict(saved.model), dataclasses.asdict(config.model), name
+        )
         theirs = saved.data.tokenizer
         same = theirs == config.data.tokenizer
         if not same and load_tokenizer(theirs).fingerprint != tokenizer.fingerprint:

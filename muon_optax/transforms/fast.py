@@ -11,7 +11,7 @@ from muon_optax.transforms.muon import muon
 from muon_optax.transforms.options import Beta
 from muon_optax.transforms.schedules import wsd_schedule
 
-_OPTIONS = {
+_OPTIONS: dict[str, Any] = {
     "hyperball": True,
     "normuon": True,
     "clip_all": True,

@@ -71,7 +71,7 @@ class Documents:
         """The row's document, or None if it is on the other side of the holdout."""
         (column, value), *others = row.items()
         row, prompt = dict(others), self.source.prompt_column or "prompt"
-        labels = row.get("labels")
+        labels: Any = row.get("labels")
         if not (_is_list(labels) and IGNORED in labels):
             if _is_list(labels) and _is_list(value) and not np.array_equal(labels, value):
                 self.warn("its labels are not its ids and hold no -100, so they are not used.")

@@ -100,8 +100,10 @@ class Sequences:
         return True
 
     def _at(self, packer: Packer, window: int) -> Place:
-        where = {"cursor": packer.cursor, "leftovers": packer.leftovers, "offset": packer.offset}
-        return dataclasses.replace(self.place, window=window, taken=0, **where)
+        cursor, leftovers, offset = packer.cursor, packer.leftovers, packer.offset
+        return dataclasses.replace(
+            self.place, window=window, taken=0, cursor=cursor, leftovers=leftovers, offset=offset
+        )
 
     def _next_epoch(self) -> None:
         place, supply = self.place, self._supply

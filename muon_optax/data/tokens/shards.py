@@ -90,7 +90,7 @@ class ShardFeed:
             self._check(reader, tokens, low)
             tokens = tokens.astype(self._rules.dtype, copy=False)
             cuts, opens = self._cuts(reader, tokens, low, at, stop)
-            pieces = min(np.searchsorted(cuts, last), len(cuts) - 1)
+            pieces = min(int(np.searchsorted(cuts, last)), len(cuts) - 1)
             run, joined = self._run(tokens, cuts[: pieces + 1] - low, opens[: pieces + 1], joined)
             at = int(cuts[pieces])
             self._cursor = {"shard": number, "token": at}

@@ -254,8 +254,8 @@ class _HFTokenizer(_Tokenizer):
             for (token, id_), text in zip(vocab.items(), texts[1:], strict=True):
                 is_byte = re.fullmatch(r"<0x[0-9A-F]{2}>", token)
                 counts[id_] = 1 if is_byte else len(text.encode()) - len(texts[0].encode())
-        for id_, token in inner.get_added_tokens_decoder().items():
-            counts[id_] = 0 if token.special else len(token.content.encode())
+        for id_, added in inner.get_added_tokens_decoder().items():
+            counts[id_] = 0 if added.special else len(added.content.encode())
         return counts
 
     def encode(self, text: str) -> np.ndarray:
@@ -271,8 +271,8 @@ class _HFTokenizer(_Tokenizer):
 
     def _special(self, named: str | dict[str, str] | None, usual: tuple[str, ...]) -> int | None:
         """The id of the token that the config names, or else of a special one with a usual name."""
-        if named:
-            return self._inner.token_to_id(_spelling(named))
+        if spelling := _spelling(named):
+            return self._inner.token_to_id(spelling)
         added = self._inner.get_added_tokens_decoder().items()
         special = {token.content: id_ for id_, token in added if token.special}
         return next((special[name] for name in usual if name in special), None)

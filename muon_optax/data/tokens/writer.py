@@ -160,7 +160,7 @@ class _Job:
         self._out, self._source, self._state = out, source, state
         self._names = [name, name.replace("train", "eval")] if holdout else [name]
         self._store = _Watched(catalog.store)
-        self._catalog = dataclasses.replace(catalog, store=self._store)  # type: ignore[arg-type]
+        self._catalog = dataclasses.replace(catalog, store=self._store)
         reading = Reading(2**62, 1, holdout, tokenizer.start_id, source.loss_on, None)
         self._sides = [Documents(source, catalog, tokenizer, reading, x) for x in (False, True)]
         fresh = {"cursor": None, "shards": 0, "tokens": 0, "labelled": False, "done": False}

@@ -25,7 +25,7 @@ def _rename(path: str, nodes: dict[str, Any]) -> str:
 
 def _axis_names(axes: Any) -> list[str]:
     """Haliax gives axes as one name or `Axis`, as a sequence of those, or as a dict of sizes."""
-    several = axes if isinstance(axes, tuple | list | Mapping) else [axes]
+    several: Any = axes if isinstance(axes, tuple | list | Mapping) else [axes]
     return [getattr(axis, "name", axis) for axis in several]
 
 

@@ -163,4 +163,4 @@ def _error(form: str, case: _Case, platform: str) -> float:
     )
     # With a window of one token, the queries' and keys' gradients are zero.
     pairs = zip(got, wanted, strict=True)
-    return float(np.max([np.linalg.norm(a - b) / max(np.linalg.norm(b), 1) for a, b in pairs]))
+    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b).clip(1) for a, b in pairs]))

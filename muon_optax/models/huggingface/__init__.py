@@ -200,9 +200,11 @@ def _has_own_head(source: Source, family: Family, config: ModelConfig) -> bool:
 
 def _filled(config: ModelConfig) -> ModelConfig:
     """What the weights mean and no more, with one spelling for each architecture."""
-    defaults = {name: getattr(ModelConfig, name) for name in (*COMPUTE_FIELDS, "lora")}
-    heads = {} if config.mla else {"kv_heads": config.kv_groups, "head_dim": config.head_features}
-    return dataclasses.replace(config, **defaults, **heads)
+    defaults: Settings = {name: getattr(ModelConfig, name) for name in (*COMPUTE_FIELDS, "lora")}
+    heads: Settings = (
+        {} if config.mla else {"kv_heads": config.kv_groups, "head_dim": config.head_features}
+    )
+    return dataclasses.replace(config, **defaults | heads)
 
 
 def _beyond(family: Family, config: ModelConfig) -> str:
@@ -235,7 +237,7 @@ def _export(
     folder, config = Path(folder), _filled(model.config)
     if (folder / CONFIG).exists():
         raise FileExistsError(f"{folder} already holds a model: choose another folder")
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for path, weight in flat_weights(merge_lora(model)).items():
         tensors |= to_tensors(path, np.asarray(weight, np.float32), family, config)
     folder.mkdir(parents=True, exist_ok=True)

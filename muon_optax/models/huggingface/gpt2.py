@@ -27,7 +27,7 @@ def _read(theirs: Settings) -> ModelConfig:
     require(theirs, _FIXED)
     if theirs.get("activation_function") not in _GELUS:
         require(theirs, {"activation_function": _GELUS[0]})
-    ours = {name: theirs.get(key, default) for name, (key, default) in _SETTINGS.items()}
+    ours: Settings = {name: theirs.get(key, default) for name, (key, default) in _SETTINGS.items()}
     ours["hidden"] = ours["hidden"] or 4 * ours["width"]
     return ModelConfig(**ours, biases="all", norm="layer", mlp="gelu")
 

@@ -44,7 +44,7 @@ def read_shared(theirs: Settings, **ours: Any) -> ModelConfig:
         scaling = RopeScaling(**{f.name: rope[f.name] for f in dataclasses.fields(RopeScaling)})
     return ModelConfig(
         **{name: theirs[key] for name, key in _SETTINGS.items()},
-        rope_theta=rope.get("rope_theta", theirs["rope_theta"]),
+        rope_theta=(theirs | rope)["rope_theta"],
         rope_scaling=scaling,
         **ours,
     )

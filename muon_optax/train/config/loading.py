@@ -222,7 +222,7 @@ def _inherit_model(table: Table, source: str) -> None:
 
 def _own_config(out: str | os.PathLike[str]) -> Config | None:
     record = find_record(run_path(out))
-    return record and with_own_tokenizer(saved_config(record), run_path(out))
+    return with_own_tokenizer(saved_config(record), run_path(out)) if record else None
 
 
 def _config_of(source: str) -> Config:
