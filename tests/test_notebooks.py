@@ -84,9 +84,15 @@ def test_a_notebook_runs_as_it_stands(name):
 
 
 @pytest.mark.usefixtures("quick_kernel")
-@pytest.mark.parametrize("name", [INSIDE, RESUME])
-def test_a_notebook_runs_with_quick_compiles(name):
-    run(name)
+def test_inside_muon_with_quick_compiles():
+    run(INSIDE)
+
+
+@pytest.mark.usefixtures("quick_kernel")
+def test_the_resume_on_a_smaller_model():
+    model = "width = 64, layers = 2, heads = 2, hidden = 192"
+    smaller = "width = 16, layers = 1, heads = 2, hidden = 32"
+    run(RESUME, {model: smaller, "seq_len = 64": "seq_len = 16"})
 
 
 def test_the_swap_in_fewer_steps_and_at_one_rate():
