@@ -30,3 +30,8 @@ def quick_compiles():
     with older_emitters():
         yield
     jax.config.update("jax_disable_most_optimizations", before)
+
+
+def pytest_make_parametrize_id(val):
+    """Compressed bytes hold the time, and parallel workers must agree on every test's name."""
+    return "bytes" if isinstance(val, bytes) else None

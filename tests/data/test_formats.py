@@ -294,7 +294,7 @@ def test_all_columns_come_as_they_are_by_default(stream):
         ("a.json", "[]", {}, []),
         ("a.csv", "", {}, []),
     ],
-    ids=lambda value: repr(value)[:24],
+    ids=lambda value: "" if isinstance(value, bytes) else repr(value)[:24],
 )
 def test_options_and_odd_shapes(stream, name, content, format, expected):
     assert texts_of(stream(name, content, **format)) == expected
@@ -359,7 +359,7 @@ LONG = "\n".join(documents(3000)).encode()
         ("a.parquet", b"", "is damaged, or is not parquet"),
         ("a.arrow", BINARY["stream.arrow"][:-20], "is damaged, or is not arrow"),
     ],
-    ids=lambda value: repr(value)[:24],
+    ids=lambda value: "" if isinstance(value, bytes) else repr(value)[:24],
 )
 def test_errors_name_file_line_and_cause_every_time(
     stream, small_requests, monkeypatch, name, content, message
