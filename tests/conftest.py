@@ -2,8 +2,15 @@
 
 import os
 
-# Naming the platform also keeps libtpu, if installed, from asking a metadata server.
-os.environ["JAX_PLATFORMS"] = "cpu"
+# Nothing may look for credentials, a metadata server or Google's gRPC endpoint. Naming the platform
+# keeps libtpu from it, and gcsfs reads its variable when it is imported.
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    AWS_EC2_METADATA_DISABLED="true",
+    DO_NOT_TRACK="1",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+    NO_GCE_CHECK="true",
+)
 
 import hypothesis
 import jax

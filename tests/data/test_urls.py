@@ -13,13 +13,6 @@ from tests.data.helpers import QUICK, documents, take, texts_of, through_json, w
 from tests.data.test_formats import BINARY, CLEAN, TEXTS
 from tests.fake_hub import Fault, Hub
 
-# Nothing may look for credentials, a metadata server or Google's gRPC endpoint.
-ENVIRONMENT = {
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "DO_NOT_TRACK": "1",
-    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
-    "NO_GCE_CHECK": "true",
-}
 DOWNLOAD = r"^GET /(download/|(?!storage/)\w+/\w)"
 buckets = pytest.mark.parametrize("scheme", ["gs", "s3"])
 everywhere = pytest.mark.parametrize("scheme", ["gs", "s3", "http"])
@@ -35,8 +28,6 @@ def server(tmp_path_factory):
 
     server = Hub(tmp_path_factory.mktemp("buckets"), BucketHandler)
     with contextlib.closing(server), pytest.MonkeyPatch.context() as patch:
-        for name, value in ENVIRONMENT.items():
-            patch.setenv(name, value)
         patch.setattr(socket.socket, "connect", stay_local)
         gcsfs, s3fs = map(pytest.importorskip, ("gcsfs", "s3fs"))
         assert fsspec.get_filesystem_class("gs") is gcsfs.core.GCSFileSystem
