@@ -6,77 +6,48 @@ import statistics
 
 from matplotlib.figure import Figure
 
-from benchmarks.sweep.search import BASELINE, Losses, at_best_rate, best_rate, by_rate, finalists
+from benchmarks.sweep.protocol import STEPS, Curve
+
+Curves = dict[str, list[Curve]]
 
 
-def by_length(losses: Losses, name: str) -> dict[int, list[float]]:
-    """Each seed's loss at each length's own best rate, by rising length."""
-    lengths = sorted({run.steps for run in losses if run.name == name})
-    return {steps: at_best_rate(losses, name, steps) for steps in lengths}
+def steps_to_target(curve: Curve) -> float:
+    """Where finished runs reach the target, interpolated in log length; or else NaN."""
+    points = sorted(curve.losses.items())
+    for (short, high), (long, low) in itertools.pairwise(points):
+        if high > curve.target >= low:
+            return short * (long / short) ** ((high - curve.target) / (high - low))
+    return next((steps for steps, loss in points if loss == curve.target), math.nan)
 
 
-def steps_to(target: float, curve: dict[int, float]) -> float:
-    """Where finished runs first reach `target`, interpolated in log length; or else infinity."""
-    for (short, high), (long, low) in itertools.pairwise(curve.items()):
-        if high > target >= low:
-            return short * (long / short) ** ((high - target) / (high - low))
-    return math.inf
-
-
-def tables(losses: Losses, names: list[str], steps: int, seconds: dict[str, float]) -> str:
-    lines = [
-        f"| Optimizer | Rates tried | Best rate | Held-out loss after {steps} steps |",
-        "|---|---|--:|--:|",
-    ]
-    for name in names:
-        rates = list(by_rate(losses, name, steps))
-        lines.append(
-            f"| {name} | {rates[0]:g} to {rates[-1]:g} | {best_rate(losses, name, steps):g} "
-            f"| {_spread(at_best_rate(losses, name, steps), '.3f')} |"
-        )
-    lines += [
-        "",
-        f"| Optimizer | Steps to {BASELINE}'s loss | Share of its steps | ms a step | Seconds |",
-        "|---|--:|--:|--:|--:|",
-    ]
-    for name in finalists(losses, names, steps):
-        curves = by_length(losses, name)
-        needed = [
-            steps_to(target, {length: values[seed] for length, values in curves.items()})
-            for seed, target in enumerate(at_best_rate(losses, BASELINE, steps))
-        ]
-        lines.append(
-            f"| {name} | {_spread(needed, '.0f')} | {statistics.mean(needed) / steps:.0%} "
-            f"| {seconds[name] * 1e3:.0f} | {_spread([n * seconds[name] for n in needed], '.1f')} |"
-        )
+def table(curves: Curves, seconds: dict[str, float] | None = None) -> str:
+    """Each seed's steps to the target, and their mean as a share and in CPU seconds."""
+    lines = ["| Optimizer | Steps to AdamW's loss | Share | ms a step | CPU seconds |"]
+    lines.append("|---|--:|--:|--:|--:|")
+    for name, seeds in curves.items():
+        needed = [steps_to_target(curve) for curve in seeds]
+        mean, time = statistics.fmean(needed), " | "
+        if seconds:
+            time = f"{seconds[name] * 1e3:.0f} | {mean * seconds[name]:.0f}"
+        each = ", ".join(f"{steps:.0f}" for steps in needed)
+        lines.append(f"| {name} | {each} | {mean / STEPS:.0%} | {time} |")
     return "\n".join(lines)
 
 
-def plot(losses: Losses, names: list[str], steps: int, seconds: dict[str, float]) -> Figure:
-    figure = Figure(figsize=(11, 3.8), layout="constrained")
-    rates, lengths, times = figure.subplots(1, 3)
-    for name in finalists(losses, names, steps):
-        curve = by_rate(losses, name, steps)
-        rates.semilogx(list(curve), list(curve.values()), "o-", label=name)
-        curves = by_length(losses, name)
-        low, mean, high = ([f(v) for v in curves.values()] for f in (min, statistics.mean, max))
-        for axes, unit in ((lengths, 1), (times, seconds[name])):
-            at = [unit * length for length in curves]
-            axes.plot(at, mean, "o-")
-            axes.fill_between(at, low, high, alpha=0.2)
-    target = statistics.mean(at_best_rate(losses, BASELINE, steps))
-    rates.set(xlabel="peak learning rate", ylabel="held-out loss", title=f"{steps} steps, one seed")
-    tried = sorted({run.rate for run in losses if run.steps == steps})[::2]
-    rates.set_xticks(tried, [f"{rate:g}" for rate in tried])
-    rates.minorticks_off()
-    for axes, label in ((lengths, "steps"), (times, "seconds")):
-        axes.axhline(target, color="black", linewidth=0.8, linestyle=":")
-        axes.set(xlabel=f"{label} in the whole run", title="Best rate, three seeds")
-    figure.legend(ncols=5, loc="outside lower center")
+def plot(panels: dict[str, Curves]) -> Figure:
+    """A panel for each model, with a point for each finished run."""
+    figure = Figure(figsize=(4.6 * len(panels), 3.6), layout="constrained")
+    colours = {name: f"C{i}" for i, name in enumerate(next(iter(panels.values())))}
+    for i, (title, curves) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(1, len(panels), i)
+        axes.axhline(0, color="black", linewidth=0.8, linestyle=":")
+        for name, seeds in curves.items():
+            for curve in seeds:
+                lengths = sorted(curve.losses)
+                above = [curve.losses[steps] - curve.target for steps in lengths]
+                label = name if curve is seeds[0] else None
+                axes.plot(lengths, above, "o-", color=colours[name], label=label)
+        axes.set(title=title, xlabel="steps in the whole run", ylabel="held-out loss less AdamW's")
+        axes.set_xlim(0, 1.05 * STEPS)
+        axes.legend(loc="upper right")
     return figure
-
-
-def _spread(values: list[float], form: str) -> str:
-    if math.inf in values:
-        return "not reached by every seed"
-    return f"{statistics.mean(values):{form}} ({min(values):{form}} to {max(values):{form}})"
