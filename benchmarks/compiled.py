@@ -12,6 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import muon_optax as mx
 from benchmarks.hlo import Cost, count
+from benchmarks.workloads import ACCELERATOR
 
 HEADER = (
     "Ours / Optax's. Cost is FLOPs plus 1,000 for each byte moved, over Optax's.\n\n"
@@ -37,6 +38,11 @@ LLAMA_8B = {
     "up": Leaf((32, 4096, 14336), IN),
     "down": Leaf((32, 14336, 4096), OUT),
 }
+
+
+def alone(workload: str) -> dict[str, Leaf]:
+    """One of the accelerator workloads, for one device."""
+    return {name: Leaf(shape, PartitionSpec()) for name, shape in ACCELERATOR[workload].items()}
 
 
 def auto_mesh(devices: Any, **sizes: int) -> Mesh:
@@ -91,8 +97,8 @@ def measure(
 
 def report(
     case: str, leaves: dict[str, Leaf], mesh: Mesh, who: str = "ours", **options: Any
-) -> tuple[Cost, Cost]:
-    """Prints a row of the table, with the aims that it misses, and returns both costs."""
+) -> None:
+    """Prints a row of the table, with the aims that it misses."""
     (ours, seconds), (peer, peer_seconds) = (
         measure(name, leaves, mesh, **options) for name in (who, "Optax")
     )
@@ -112,4 +118,3 @@ def report(
         f"| {', '.join(aim for aim, met in aims.items() if not met)} |",
         flush=True,
     )
-    return ours, peer

@@ -10,10 +10,8 @@ import sys
 
 import jax
 from jax.experimental import topologies
-from jax.sharding import PartitionSpec as P
 
-from benchmarks.compiled import HEADER, LLAMA_8B, Leaf, auto_mesh, report
-from benchmarks.workloads import ACCELERATOR
+from benchmarks.compiled import HEADER, LLAMA_8B, alone, auto_mesh, report
 
 # Compute capability, multiprocessors, shared memory of each in KiB, and memory's bytes a second.
 CHIPS = {"H100": ((9, 0), 132, 228, 3350e9), "T4": ((7, 5), 40, 64, 320e9)}
@@ -38,10 +36,6 @@ def devices(chip: str, count: int) -> list[jax.Device]:
     return topologies.get_topology_desc(
         chip, "cuda", target_config=config, topology=f"1x1x{count}"
     ).devices
-
-
-def alone(workload: str) -> dict[str, Leaf]:
-    return {name: Leaf(shape, P()) for name, shape in ACCELERATOR[workload].items()}
 
 
 CASES = {

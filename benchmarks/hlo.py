@@ -25,12 +25,14 @@ class Cost:
         collectives: How many are executed.
         bytes: The sizes of their results, added up.
         temporary: The compiler's figure for temporary memory, in bytes.
+        cycles: The TPU compiler's estimate of the time. It has none for a Pallas kernel.
     """
 
     flops: int = 0
     collectives: int = 0
     bytes: int = 0
     temporary: int = 0
+    cycles: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +52,10 @@ def count(compiled: jax.stages.Compiled) -> Cost:
             body[found[1]] = _Instruction(*found.groups()[1:])
     cost = Cost(temporary=compiled.memory_analysis().temp_size_in_bytes)
 
-    def visit(name: str, times: int, seen: set[str]) -> None:
+    def visit(name: str, times: int, seen: set[str], fused: bool = False) -> None:
         for op in computations[name].values():
+            if not fused and (estimate := re.search(r'"estimated_cycles":"(\d+)"', op.rest)):
+                cost.cycles += times * int(estimate[1])
             if op.opcode in ("dot", "convolution") or 'custom_call_target="__cublas' in op.rest:
                 cost.flops += times * _flops(op, computations[name])
             elif kind := _COLLECTIVE.fullmatch(op.opcode):
@@ -69,7 +73,8 @@ def count(compiled: jax.stages.Compiled) -> Cost:
                 for branch in re.findall(r"%([\w.-]+)", branches):
                     visit(branch, times, set())
             elif op.opcode in ("fusion", "call", "async-start"):
-                visit(re.search(r"(?:calls|to_apply)=%([\w.-]+)", op.rest)[1], times, seen)
+                called = re.search(r"(?:calls|to_apply)=%([\w.-]+)", op.rest)[1]
+                visit(called, times, seen, fused or op.opcode == "fusion")
 
     visit("ENTRY", 1, set())
     return cost

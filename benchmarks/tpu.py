@@ -5,7 +5,7 @@
 
 `unshare -n` takes the network away, so that libtpu cannot look for a metadata server; without
 root, use `unshare -rn`. Words select cases by name. Optax has no splits, so it orthogonalizes the
-fused matrices whole.
+fused matrices whole. The compiler can exhaust the host's memory: run this alone.
 """
 
 import os
@@ -26,16 +26,19 @@ from jax.experimental import topologies  # noqa: E402
 from jax.sharding import PartitionSpec as P  # noqa: E402
 
 import muon_optax as mx  # noqa: E402
-from benchmarks.compiled import HEADER, Leaf, auto_mesh, report  # noqa: E402
+from benchmarks.compiled import (  # noqa: E402
+    HEADER,
+    IN,
+    LLAMA_8B,
+    OUT,
+    Leaf,
+    alone,
+    auto_mesh,
+    measure,
+    report,
+)
+from benchmarks.workloads import ACCELERATOR  # noqa: E402
 
-IN, OUT = P(None, "fsdp", "model"), P(None, "model", "fsdp")
-LLAMA_8B = {
-    "qkv": Leaf((32, 4096, 6144), IN, mx.Split.qkv(32, 128, kv_heads=8)),
-    "o": Leaf((32, 4096, 4096), OUT),
-    "gate": Leaf((32, 4096, 14336), IN),
-    "up": Leaf((32, 4096, 14336), IN),
-    "down": Leaf((32, 14336, 4096), OUT),
-}
 # Four layers with GLM's attention shapes, and 64 experts each over the model axis.
 GLM = {
     "q_a": Leaf((4, 6144, 2048), P(None, "fsdp")),
@@ -47,6 +50,16 @@ GLM = {
     "down": Leaf((4, 64, 2048, 6144), P(None, "model", None, "fsdp")),
 }
 SLICES = {"4x4": {"fsdp": 4, "model": 4}, "16x16": {"fsdp": 64, "model": 4}}
+METHODS = {
+    "default": mx.NewtonSchulz(),
+    'symmetric="off"': mx.NewtonSchulz(symmetric="off"),
+    'plan="plain"': mx.NewtonSchulz(plan="plain"),
+}
+HERTZ = 1.5e9
+
+
+def v5e(topology: str) -> list:
+    return topologies.get_topology_desc(f"v5e:{topology}", "tpu").devices
 
 
 def rematerializations() -> int:
@@ -55,25 +68,34 @@ def rematerializations() -> int:
     return sum(p.read_text(errors="replace").count("nvoluntary full remat") for p in logs)
 
 
-def main() -> None:
+def estimated_times(words: list[str]) -> None:
+    """One chip's step, by the compiler's own estimate."""
+    mesh = auto_mesh(v5e("4x4"), fsdp=1)
+    print("Optax's estimated time over ours, on one v5e.\n")
+    print(f"| Workload | Optax, ms | {' | '.join(METHODS)} |\n|---|--:|{'--:|' * len(METHODS)}")
+    for workload in ACCELERATOR:
+        if any(word in workload for word in words):
+            peer = measure("Optax", alone(workload), mesh)[0].cycles
+            ours = [measure("ours", alone(workload), mesh, m)[0].cycles for m in METHODS.values()]
+            cells = " | ".join(f"{peer / cycles:.2f}×" for cycles in ours)
+            print(f"| {workload} | {1e3 * peer / HERTZ:.1f} | {cells} |", flush=True)
+    kernel = mx.NewtonSchulz(symmetric="kernel")
+    seconds = measure("ours", alone("Square, 4096"), mesh, kernel)[1]
+    print(f"\nThe Pallas kernel compiles, in {seconds:.0f} s. It has no estimate.\n")
+
+
+def meshes(words: list[str]) -> None:
     print(HEADER)
-    warnings = {"ours": 0, "Optax": 0}
     for topology, sizes in SLICES.items():
-        mesh = auto_mesh(topologies.get_topology_desc(f"v5e:{topology}", "tpu").devices, **sizes)
-        for model, leaves in {"Llama-8B": LLAMA_8B, "GLM": GLM}.items():
-            for who in warnings:
-                case, before = f"{model}, v5e {topology}", rematerializations()
-                if not all(word in f"{case} {who}" for word in sys.argv[1:]):
-                    continue
-                try:
-                    report(case, who, leaves, mesh)
-                except RuntimeError as error:
-                    if "RESOURCE_EXHAUSTED" not in str(error):
-                        raise
-                    print(f"| {case} | {who} | {str(error).splitlines()[0]} |", flush=True)
-                warnings[who] += rematerializations() - before
-    print(f"\nInvoluntary rematerializations: {warnings}. The logs are in {LOGS}.")
+        mesh = auto_mesh(v5e(topology), **sizes)
+        llama, glm = (f"{model}, v5e {topology}" for model in ("Llama-8B", "GLM"))
+        if any(word in llama for word in words):
+            report(llama, LLAMA_8B, mesh)
+        if any(word in glm for word in words):  # Optax's does not fit the chips' memory.
+            print(f"| {glm} | {measure('ours', GLM, mesh)[0]} |", flush=True)
+    print(f"\nInvoluntary rematerializations: {rematerializations()}. The logs are in {LOGS}.")
 
 
 if __name__ == "__main__":
-    main()
+    for table in (meshes, estimated_times):
+        table(sys.argv[1:] or [""])

@@ -1,5 +1,7 @@
 """The counts that the benchmarks report: the counter is right, and the optimizer meets its aims."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -27,11 +29,31 @@ def test_the_counter_multiplies_by_trip_counts():
     assert (cost.flops, cost.collectives, cost.bytes) == (7 * 2 * 16 * 16 * 32, 7, 7 * 4 * 16 * 16)
 
 
+def test_a_tpus_estimate_counts_each_fusion_once_a_trip():
+    def cycles(n):
+        return f', backend_config={{"window_config":{{"estimated_cycles":"{n}"}}}}'
+
+    text = f"""
+%fused (p: f32[8]) -> f32[8] {{
+  ROOT %inner = f32[8]{{0}} negate(%p){cycles(999)}
+%body (p: f32[8]) -> f32[8] {{
+  ROOT %f = f32[8]{{0:T(1024)}} fusion(%p), kind=kLoop, calls=%fused{cycles(100)}
+%below (p: s32[]) -> pred[] {{
+  %limit = s32[]{{:T(128)}} constant(3)
+ENTRY %main (x: f32[8]) -> f32[8] {{
+  %copy = f32[8]{{0}} copy(%x){cycles(7)}
+  ROOT %loop = f32[8]{{0}} while(%copy), condition=%below, body=%body
+"""
+    memory = types.SimpleNamespace(temp_size_in_bytes=0)
+    program = types.SimpleNamespace(as_text=lambda: text, memory_analysis=lambda: memory)
+    assert count(program).cycles == 7 + 3 * 100
+
+
 def test_each_matrix_moves_once_each_way():
     leaves = cases.layers(8, "f", "t", width=128)
     cost, _ = measure("ours", leaves, auto_mesh(jax.devices(), f=4, t=2))
-    assert cost.collectives == 5  # Two buckets, and the norms.
-    assert cost.bytes <= 2 * 4 * (8 * 12 * 128**2) / 8 + 24
+    assert cost.collectives == 5  # Two buckets; and the norms, with a flag for each block.
+    assert cost.bytes <= 2 * 4 * (8 * 12 * 128**2) / 8 + 24 + 4 * len(leaves)
 
 
 def test_experts_on_their_own_axis_exchange_only_the_norms():
