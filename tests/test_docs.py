@@ -10,10 +10,10 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize(
-    "page",
-    ["README.md", "docs/optimizer.md", "docs/migration.md", "docs/layouts.md", "docs/sharding.md"],
-)
+PAGES = ["optimizer", "migration", "layouts", "sharding", "fewer-steps"]
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_examples(page, capsys):
     text = (ROOT / page).read_text(encoding="utf-8")
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)

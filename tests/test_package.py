@@ -4,11 +4,14 @@ import ast
 import graphlib
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import pytest
 
 import muon_optax as mx
+from muon_optax.linalg.coefficients import SCHEDULES
+from muon_optax.train.config.optimizer import NewtonSchulzConfig
 
 PACKAGE = Path(mx.__file__).parent
 OPTIMIZER = {"muon_optax", "layout", "backends", "linalg", "distributed", "transforms"}
@@ -66,6 +69,13 @@ def test_imports_run_one_way():
             module
         )
         assert not {name.split(".")[0] for name in imported} & UNKNOWN_TO.get(own, set()), module
+
+
+def test_the_trainer_offers_every_plan_and_schedule():
+    """It repeats their names, since it may import only the optimizer's public ones."""
+    ours, offered = map(typing.get_type_hints, (mx.NewtonSchulz, NewtonSchulzConfig))
+    assert (offered["plan"], offered["symmetric"]) == (ours["plan"], ours["symmetric"])
+    assert set(typing.get_args(offered["coefficients"])) == set(SCHEDULES)
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -12,7 +12,6 @@ from muon_optax._common.checks import (
     Range,
     check_fields,
 )
-from muon_optax.backends.choice import PlanName, Symmetric
 
 DType = Literal["float32", "bfloat16"]
 Scale = Literal["match_rms_adamw", "neobert", "deepseek_v4", "muon_reference", "spectral", "none"]
@@ -44,8 +43,8 @@ class NewtonSchulzConfig:
     )
     steps: int | None = None
     dtype: DType = "bfloat16"
-    plan: PlanName = "auto"
-    symmetric: Symmetric = "tiles"
+    plan: Literal["auto", "cpu", "cpu_bfloat16", "tpu", "gpu", "plain"] = "auto"
+    symmetric: Literal["tiles", "kernel", "off"] = "tiles"
 
 
 @dataclasses.dataclass(frozen=True)
