@@ -1,5 +1,6 @@
 """What the command line shows of the logs. These are settings of the whole process."""
 
+import contextlib
 import functools
 import io
 import logging
@@ -25,7 +26,8 @@ class _AboveTheBar(logging.Handler):
         level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
         # A command that draws no bar need not have tqdm installed.
         write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules else print
-        write(level + record.getMessage(), file=sys.stderr)
+        with contextlib.suppress(OSError):  # A closed pipe or a full disk must not cost a save.
+            write(level + record.getMessage(), file=sys.stderr)
 
 
 def _hide_echoes() -> None:

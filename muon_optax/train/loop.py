@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from muon_optax._common.errors import DataError, TrainError
 from muon_optax.data import merge_states
@@ -57,6 +58,7 @@ class Loop:
     ) -> None:
         self.state, self.step = state, record.step
         self._config, self._model, self._record = program.config, program.model, record
+        self._own_loss = program.own_loss is not None
         self._batches, self._held_out = batches, held_out
         self._folder, self._callbacks = folder, callbacks
         self._batches_before = batches.get_state()["step"] - self.step
@@ -93,7 +95,8 @@ class Loop:
             if self.step % saves.every == 0 or saves.is_milestone(self.step):
                 self._save(reporter, checkpoints)
             progress = Progress(self.step, row, self._copy_of_the_model)
-            if any([callback(progress) is True for callback in self._callbacks]):  # noqa: C419 (all run)
+            answers = [callback(progress) for callback in self._callbacks]
+            if any(map(_is_true, answers)):
                 return
 
     def _take_step(self, stop: hosts.StopSignal) -> dict[str, Any]:
@@ -129,7 +132,7 @@ class Loop:
             return
         reporter.flush()  # A diverged run stops here, and no checkpoint is ahead of its metrics.
         self._folder.check_owned()
-        reached = [self.step] if self._config.checkpoint.is_milestone(self.step) else []
+        reached = filter(self._config.checkpoint.is_milestone, [*checkpoints.steps, self.step])
         data = merge_states(hosts.gather(self._batches.get_state()))
         places = (place for reader in data["readers"].values() for place in reader["sources"])
         self._record = dataclasses.replace(
@@ -139,10 +142,11 @@ class Loop:
             eval_data=self._held_out.starts,
             arrays=describe_arrays(self.state),
             tokens=self._tokens(),
-            milestones=self._record.milestones + reached,
+            milestones=sorted({*self._record.milestones, *reached}),
             longest=max(self._record.longest, self._config.seq_len),
             chats=self._record.chats or any(place["chats"] for place in places),
             platform=jax.default_backend(),
+            own_loss=self._own_loss,
         )
         checkpoints.save(self.state, self._record)
         self._folder.upload()  # After it, so that a slow bucket cannot hold the checkpoint up.
@@ -158,6 +162,11 @@ class Loop:
             f"ones are set aside as STEP.diverged. To go back to it, run the same command with "
             f"{remedy}"
         )
+
+
+def _is_true(answer: Any) -> bool:
+    """A comparison of metrics gives an array. Other results, such as `write`'s, mean nothing."""
+    return answer is True or (getattr(answer, "dtype", None) == np.bool_ and bool(answer))
 
 
 @jax.jit

@@ -189,8 +189,6 @@ class Program:
             )
         if self.config.optimizer.qk_clip and not hasattr(self.model, "qk_heads"):
             raise TrainError(f"optimizer.qk_clip needs {name} to have the method qk_heads")
-        if self.own_loss and self.config.z_loss:
-            raise TrainError("z_loss is part of the built-in loss: add it to your own, or unset it")
 
     def _make_step(self) -> Any:
         config, shardings = self.config, shardings_of(self.state)

@@ -26,7 +26,14 @@ from muon_optax.train.reporting.plot import plot_runs
 from muon_optax.train.reporting.reporter import Reporter
 from muon_optax.train.start import Start, find_start, first_state
 from muon_optax.train.storage.checkpoints import Checkpoints
-from muon_optax.train.storage.folder import CHAT_TEMPLATE, ORIGIN, TOKENIZER, RunFolder, dispensable
+from muon_optax.train.storage.folder import (
+    CHAT_TEMPLATE,
+    LINEAGE,
+    ORIGIN,
+    TOKENIZER,
+    RunFolder,
+    dispensable,
+)
 from muon_optax.train.storage.records import is_run
 from muon_optax.train.storage.runs import origin_of
 
@@ -79,6 +86,8 @@ def train(
         raise TrainError(
             "model must make the model, as `lambda vocab_size, rngs: MyModel(...)` does"
         )
+    if loss and config.z_loss:
+        raise TrainError("z_loss is part of the built-in loss: add it to your own, or unset it")
     check_installed(config)
     tokenizer = load_tokenizer(config.data.tokenizer, chat_template=config.data.chat_template)
     config = with_vocabulary(config, tokenizer.vocab_size)
@@ -119,7 +128,7 @@ def _run(loop: Loop, start: Start, folder: RunFolder, tokenizer: Tokenizer) -> i
     saves = program.config.checkpoint
     notes: dict[str, Any] = {"run-config.json": record.config}
     if record.lineage:
-        notes["lineage.json"] = record.lineage
+        notes[LINEAGE] = record.lineage
 
     def is_milestone(step: int) -> bool:
         return step in record.milestones or saves.is_milestone(step)

@@ -19,7 +19,7 @@ from muon_optax.train.optimizer import make_schedule
 from muon_optax.train.program import Program, is_adapter, on_the_mesh_of
 from muon_optax.train.state import TrainState, by_path, path_of, shardings_of, variables_of
 from muon_optax.train.storage.checkpoints import describe_arrays
-from muon_optax.train.storage.folder import RunFolder
+from muon_optax.train.storage.folder import CHAT_TEMPLATE, RunFolder
 from muon_optax.train.storage.records import Record, is_run, locate
 from muon_optax.train.storage.runs import Checkpoint, begin_as_trained, open_checkpoint, open_named
 
@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 # A rate that rises by more than this at a resume is worth a warning.
 _JUMP = 1.1
+_COUNTS = ("count", "averaged", "skipped_steps", "consecutive_skips")
 
 
 class Start(NamedTuple):
@@ -63,6 +64,11 @@ def find_start(config: Config, program: Program, folder: RunFolder, tokenizer: T
         return _checked_program(program.with_config(changes.as_resumed(config, record)), record)
 
     if own := open_checkpoint(folder.path, None, resumed_program, config.data.retry):
+        if own.record.own_loss and program.own_loss is None:
+            raise TrainError(
+                f"{config.out} was trained with a loss of your own: pass loss= to train, or go on "
+                "with the built-in one in a new phase with --from"
+            )
         begin_as_trained(tokenizer, own.record)
         _log_resumption(own.record, own.program.config)
         record = dataclasses.replace(own.record, config=dataclasses.asdict(own.program.config))
@@ -120,9 +126,11 @@ def _checked_program(program: Program, record: Record) -> Program:
 
 
 def _real_changes(saved: Config, config: Config) -> dict[str, str]:
-    """Leaves out a tokenizer that has only moved, and a plan that was never recorded."""
+    """Leaves out a tokenizer or template that has only moved, and a plan never recorded."""
     changed = changes.changes(saved, config)
     changed.pop("data.tokenizer", None)
+    if saved.data.chat_template and (config.data.chat_template or "").endswith(CHAT_TEMPLATE):
+        changed.pop("data.chat_template", None)
     if saved.optimizer.newton_schulz.plan == "auto":
         changed.pop(changes.PLAN, None)
     return changed
@@ -228,11 +236,11 @@ def _new_phase(config: Config, program: Program, tokenizer: Tokenizer) -> Start:
 
 
 def _recounted(opt_state: Any) -> Any:
-    """Sets the counts that schedules and skips go by to 0. Adam's belongs to its moments."""
+    """Sets the counts of schedules, averaging and skips to 0. Adam's belongs to its moments."""
 
     def count(keys: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
         *tables, name = path_of(keys).split("/")
-        restarts = name in ("count", "skipped_steps", "consecutive_skips") and "adam" not in tables
+        restarts = name in _COUNTS and "adam" not in tables
         return jnp.zeros_like(leaf) if restarts and not leaf.ndim else leaf
 
     return jax.tree.map_with_path(count, opt_state)

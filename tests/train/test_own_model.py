@@ -25,9 +25,19 @@ def test_the_example_learns(project, tmp_path, monkeypatch, capsys):
     assert f"step 40: accuracy {accuracy[-1]:.3f}\nsaved a Mixer" in capsys.readouterr().out
 
 
+def test_a_callback_stops_the_run_with_a_comparison_but_not_with_a_number(project, out):
+    callbacks = [lambda p: p.step, lambda p: p.metrics["loss"], lambda p: p.metrics["loss"] < 0]
+    callbacks.append(lambda p: (p.metrics["loss"] > 0) & (p.step == 18))
+    assert train(project.config(out), callbacks=callbacks).step == 18
+
+
+def test_z_loss_is_not_left_out_of_your_own_loss_in_silence(project, out):
+    assert "add it to your own" in refusal(project.config(out, {"z_loss": 0.1}), out, loss=print)
+
+
 def test_a_model_with_dropout_is_sharded_stopped_and_resumed_exactly(project, tmp_path, capsys):
     def config(out):
-        return project.config(out, {"mesh": {"data": 1, "fsdp": 2}, "steps": 10})
+        return project.config(out, {"mesh": {"data": 1, "fsdp": 2}, "steps": 10, "z_loss": 1e-4})
 
     seen = []
     model = train(

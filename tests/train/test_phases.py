@@ -7,9 +7,11 @@ import shutil
 import numpy as np
 import pytest
 
+import muon_optax as mx
 from muon_optax.cli import main
 from muon_optax.train import TrainError, load_config, load_model, train
 from muon_optax.train.loop import Loop
+from muon_optax.train.start import _recounted
 from tests.train.helpers import column, contents, rewound, rows_of, steps_saved, write_corpus
 
 
@@ -33,6 +35,15 @@ def test_a_new_schedule_starts_at_its_own_first_rate_with_the_old_moments(finish
     assert column(tmp_path, "step") == list(range(1, 9))
     for name in ("learning_rate", "loss", "tokens"):
         np.testing.assert_allclose(column(tmp_path, name), column(finished, name)[16:], rtol=1e-4)
+
+
+def test_a_new_schedule_averages_only_its_own_weights():
+    tx, weight = mx.average_weights(steps=2, last=2), np.float32(0)
+    state = tx.init(weight)
+    for _ in range(2):  # The parent, and then its phase.
+        first, state = tx.update(np.float32(1), _recounted(state))
+        last, state = tx.update(np.float32(4), state)
+        assert first + last == (1 + 5) / 2
 
 
 def test_a_phase_may_change_its_data_sizes_and_optimizer_and_resumes_without_its_parent(

@@ -1,6 +1,7 @@
 """What a run shows: speed, logs, profiles, and `muon-optax eval`."""
 
 import contextlib
+import io
 import json
 import math
 import sys
@@ -14,7 +15,7 @@ from muon_optax.cli import main
 from muon_optax.data import Recipe, Source, token_batches
 from muon_optax.train import load_model, train
 from muon_optax.train.reporting import logs, speed
-from tests.train.helpers import STEPS, column, refusal, rewound, rows_of, steps_saved
+from tests.train.helpers import STEPS, column, refusal, rewound, rows_of, steps_logged, steps_saved
 
 
 def test_tokens_flops_mfu_and_memory_are_logged(project, out, monkeypatch):
@@ -112,6 +113,28 @@ def test_a_failing_log_costs_no_checkpoint_and_catches_up(
     train(project.config(out, {"checkpoint.every": 4}))
     assert caplog.text.count("cannot write to metrics.jsonl") == 1
     assert (steps_saved(out), rows_of(out)) == ([16, 20, 24], rows_of(finished))
+
+
+def test_a_console_that_has_gone_costs_no_checkpoint(project, finished, out, monkeypatch):
+    class Pipe(io.StringIO):
+        """As after Ctrl-C on `muon-optax train | tee log`, which ends `tee` first."""
+
+        def write(self, text):
+            if steps_logged(out) == 18:
+                self.write = broken
+            return len(text)
+
+        def isatty(self):
+            return True
+
+    def broken(text):
+        raise BrokenPipeError
+
+    monkeypatch.setattr(sys, "stderr", Pipe())
+    monkeypatch.setattr(logs.tqdm, "update", lambda bar: bar.refresh())
+    assert main(project.arguments(out)) == 0
+    assert sys.stderr.write is broken
+    assert (steps_saved(out), rows_of(out)) == ([8, 16, 24], rows_of(finished))
 
 
 def evaluate(capsys, *arguments):

@@ -21,6 +21,7 @@ from tests.models.helpers import reference, softmax
 from tests.train.helpers import (
     STEPS,
     column,
+    refusal,
     rewound,
     rows_of,
     steps_saved,
@@ -123,6 +124,8 @@ def test_qk_clip_looks_for_logits_only_on_the_steps_that_clip(project, tmp_path)
         return language_loss(model, batch, max_logits=True)
 
     train(dataclasses.replace(config, out=str(tmp_path / "always")), loss=always)
+    without = dataclasses.replace(config, out=str(tmp_path / "always"))
+    assert "trained with a loss of your own" in refusal(without, tmp_path / "always")
     every_step = column(tmp_path / "always", "max_logit")
     assert every_step[4] < every_step[3] / 2
     np.testing.assert_allclose(column(config.out, "max_logit"), every_step[3::4], rtol=1e-5)

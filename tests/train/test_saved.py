@@ -11,7 +11,7 @@ import pytest
 from muon_optax.cli import main
 from muon_optax.data import load_tokenizer
 from muon_optax.train import load_config, load_model, train
-from muon_optax.train.inference import sample_text
+from muon_optax.train.inference import sample_text, usage_of
 from tests.train.helpers import column
 
 
@@ -36,6 +36,17 @@ def test_a_run_outlives_the_files_of_its_tokenizer_and_template(project, tmp_pat
     shutil.rmtree(tmp_path / "tokens")
     sample = functools.partial(sample_text, load_model(tmp_path / "run")[0], tmp_path / "run")
     assert sample("the m", temperature=0) == "the m" + sample("the m", chat=True, temperature=0)
+    tuned = load_config(None, {"init_from": str(tmp_path / "run"), "out": str(tmp_path / "tuned")})
+    assert tuned.data.chat_template == str(tmp_path / "run" / "chat_template.jinja")
+
+
+def test_an_attempt_that_saved_nothing_leaves_no_origin_behind(project, tmp_path):
+    (tmp_path / "origin").mkdir()
+    for name in ("lineage.json", "origin/config.json", "origin/generation_config.json"):
+        (tmp_path / name).write_text('{"eos_token_id": 32, "max_position_embeddings": 999}')
+    usage = usage_of(tmp_path, train(project.config(tmp_path), callbacks=[lambda _: True]).model)
+    assert (usage.context, usage.generation["eos_token_id"]) == (16, 256)
+    assert not (tmp_path / "lineage.json").exists()
 
 
 def test_export_does_not_take_a_url_for_a_local_folder(finished, tmp_path, monkeypatch, capsys):

@@ -204,7 +204,7 @@ def _over_the_parent(table: Table) -> Table:
 
 
 def _inherit_model(table: Table, source: str) -> None:
-    """Fills the model and the tokenizer in from what `init_from` names."""
+    """Fills the model, the tokenizer and the chat template in from what `init_from` names."""
     ours, recipe, out = table.setdefault("model", {}), table["data"], table["out"]
     if not (isinstance(ours, dict) and isinstance(recipe, dict) and isinstance(out, str | Path)):
         return  # `parse` says so.
@@ -218,6 +218,7 @@ def _inherit_model(table: Table, source: str) -> None:
     wanted = parse(Config, {"model": table["model"]}).model
     check_adaptable(theirs, dataclasses.asdict(wanted), source)
     recipe.setdefault("tokenizer", saved.data.tokenizer if saved else source)
+    recipe.setdefault("chat_template", saved and saved.data.chat_template)
 
 
 def _own_config(out: str | os.PathLike[str]) -> Config | None:

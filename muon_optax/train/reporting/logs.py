@@ -1,14 +1,18 @@
-"""Where a step's metrics go: `metrics.jsonl` and, on request, TensorBoard and Weights & Biases."""
+"""Where a step's metrics go: `metrics.jsonl`, a progress bar, TensorBoard and Weights & Biases."""
 
+import contextlib
 import importlib.util
 import json
 import logging
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 from muon_optax._common.errors import TrainError
 from muon_optax.train import hosts
@@ -54,6 +58,8 @@ class Logs:
         if not hosts.is_primary():
             return
         self._logs[METRICS] = JsonLines(folder / METRICS, record.step)
+        with dispensable("show the progress"):
+            self._logs["the progress bar"] = ProgressBar(record.step, config.steps)
         if config.tensorboard:
             with dispensable("log to TensorBoard"):
                 self._logs["TensorBoard"] = TensorBoard(folder / "tensorboard", record.step)
@@ -107,6 +113,35 @@ class JsonLines:
 
     def close(self) -> None:
         self._file.close()
+
+
+class ProgressBar:
+    """Shows the step, the loss and the speed on stderr."""
+
+    def __init__(self, start: int, steps: int) -> None:
+        pause = 0.2 if sys.stderr.isatty() else 10
+        self._bar = _Tqdm(
+            initial=start, total=steps, unit="step", dynamic_ncols=True, mininterval=pause
+        )
+
+    def write(self, row: Row) -> None:
+        postfix = f"loss {row['loss']:.3f}, {row['tokens_per_second']:,.0f} tokens/s"
+        postfix += f", MFU {row['mfu']:.1%}" if "mfu" in row else ""
+        self._bar.set_postfix_str(postfix, refresh=False)
+        self._bar.update()
+
+    def flush(self) -> None:
+        """It keeps nothing."""
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+class _Tqdm(tqdm):
+    def display(self, *args: Any, **options: Any) -> Any:
+        # After an error here tqdm would keep its lock, and any other thread that logs would hang.
+        with contextlib.suppress(OSError):
+            return super().display(*args, **options)
 
 
 class TensorBoard:

@@ -3,11 +3,9 @@
 import collections
 import logging
 import math
-import sys
 from pathlib import Path
 
 import jax
-from tqdm import tqdm
 
 import muon_optax as mx
 from muon_optax.train import hosts
@@ -41,14 +39,6 @@ class Reporter:
         self._pending: collections.deque[Row] = collections.deque()
         self._logs = Logs(config, record, folder)
         self._speed = Speedometer(program)
-        self._bar = tqdm(
-            initial=record.step,
-            total=config.steps,
-            unit="step",
-            disable=not hosts.is_primary(),
-            dynamic_ncols=True,
-            mininterval=0.2 if sys.stderr.isatty() else 10,
-        )
 
     def add(self, row: Row) -> None:
         """Queues a step's numbers, which the devices may still be computing."""
@@ -63,8 +53,9 @@ class Reporter:
         self._logs.flush()
 
     def close(self) -> None:
-        for part in (self.profiler, self._bar, self._logs):
-            part.close()
+        """Ends the profile and the logs."""
+        self.profiler.close()
+        self._logs.close()
 
     def _report(self, queued: Row) -> None:
         row: Row = dict.fromkeys(("step", "loss"))  # These lead each line.
@@ -74,10 +65,6 @@ class Reporter:
             del row["max_logit"]  # It was not looked for.
         row |= self._speed.after_a_step()
         self._logs.write(row)
-        postfix = f"loss {row['loss']:.3f}, {row['tokens_per_second']:,.0f} tokens/s"
-        postfix += f", MFU {row['mfu']:.1%}" if "mfu" in row else ""
-        self._bar.set_postfix_str(postfix, refresh=False)
-        self._bar.update()
         if "eval_loss" in row:
             sets = {name.partition("/")[2]: row[name] for name in row if "eval_loss/" in name}
             each = "".join(f"; {name} {loss:.4f}" for name, loss in sets.items())

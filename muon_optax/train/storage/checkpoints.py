@@ -82,6 +82,7 @@ class Checkpoints:
     the deleting is done here, after that step, and not by Orbax as soon as a save is complete.
 
     Attributes:
+        steps: Those whose checkpoints are complete, in order.
         newest: The last step that was saved, or is being saved.
     """
 
@@ -99,10 +100,10 @@ class Checkpoints:
         self._deleter = futures.ThreadPoolExecutor(1)
         with self._explained():
             self._set_aside(damaged, "damaged")  # Their steps will recur.
-            self._steps: list[int] = hosts.gather(saved_steps(run))[0]
-            if self._steps and self._steps[-1] > start:
+            self.steps: list[int] = hosts.gather(saved_steps(run))[0]
+            if self.steps and self.steps[-1] > start:
                 raise TrainError(
-                    f"{self._folder} holds step {self._steps[-1]}, which was not there when this "
+                    f"{self._folder} holds step {self.steps[-1]}, which was not there when this "
                     "run started: run the same command again"
                 )
             options = ocp.CheckpointManagerOptions(
@@ -127,7 +128,7 @@ class Checkpoints:
             self._saving = False
             with self._explained():
                 self._manager.wait_until_finished()
-            self._steps.append(self.newest)
+            self.steps.append(self.newest)
 
     def tend(self, healthy: int) -> None:
         """Raises if a save has failed, and deletes what is no longer needed. It does not wait.
@@ -140,12 +141,12 @@ class Checkpoints:
         if self._saving and not self._manager.is_saving_in_progress():
             self.wait()
         needed = {
-            *[step for step in self._steps if step <= healthy + 1][-self._keep :],
-            *[step for step in self._steps if step <= healthy][-1:],
-            *self._steps[-1:],
+            *[step for step in self.steps if step <= healthy + 1][-self._keep :],
+            *[step for step in self.steps if step <= healthy][-1:],
+            *self.steps[-1:],
         }
-        for step in [s for s in self._steps if s not in needed and not self._is_milestone(s)]:
-            self._steps.remove(step)
+        for step in [s for s in self.steps if s not in needed and not self._is_milestone(s)]:
+            self.steps.remove(step)
             if hosts.is_primary():
                 self._deleter.submit(self._delete, step)
 
@@ -157,9 +158,9 @@ class Checkpoints:
         """
         self.wait()
         limits = (healthy, healthy + 1, self._start)
-        last = next((s for limit in limits for s in reversed(self._steps) if s <= limit), None)
+        last = next((s for limit in limits for s in reversed(self.steps) if s <= limit), None)
         with self._explained():
-            self._set_aside([step for step in self._steps if step > (last or 0)], "diverged")
+            self._set_aside([step for step in self.steps if step > (last or 0)], "diverged")
         return last
 
     def close(self) -> None:

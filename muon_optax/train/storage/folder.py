@@ -28,6 +28,7 @@ METRICS = "metrics.jsonl"
 TOKENIZER = "tokenizer"
 CHAT_TEMPLATE = "chat_template.jinja"
 ORIGIN = "origin"
+LINEAGE = "lineage.json"
 _OWNER, _LOCK = ".owner", ".lock"
 # Seconds between a lock holder's signs of life, and without one after which it counts as dead.
 _HEARTBEAT, _DEAD_AFTER = 20, 300
@@ -125,7 +126,7 @@ class RunFolder:
 
         Args:
             notes: JSON for people to read, by file name.
-            resumed: Whether the metrics that the folder holds are this run's.
+            resumed: Whether what the folder holds is this run's.
         """
         try:
             if hosts.is_primary():
@@ -168,6 +169,8 @@ class RunFolder:
     def _claim(self, notes: dict[str, Any], resumed: bool) -> None:
         self._owner = json.dumps({"id": uuid.uuid4().hex, **_this_process()})
         (self.path / _OWNER).write_text(self._owner)
+        if not resumed:
+            self._forget_sources()
         for name, content in notes.items():
             (self.local / name).write_text(json.dumps(content, indent=2) + "\n")
         metrics = self.path / METRICS
@@ -179,6 +182,14 @@ class RunFolder:
             logger.warning("there is no checkpoint to resume; the old metrics are now in %s", aside)
         elif self.remote:
             metrics.copy(self.local / METRICS)
+
+    def _forget_sources(self) -> None:
+        """An earlier attempt that saved nothing may have started from another model."""
+        (self.path / LINEAGE).unlink(missing_ok=True)
+        files = names_in(self.path / ORIGIN)
+        if all(name.endswith("config.json") for name in files):  # Or else the folder is not ours.
+            for name in files:
+                (self.path / ORIGIN / name).unlink()
 
     def _current_owner(self) -> str | None:
         forget_listings(self.path)

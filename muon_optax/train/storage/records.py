@@ -58,6 +58,7 @@ class Record:
         longest: The longest `seq_len` that the weights were trained on, in any run of their past.
         chats: Whether they were trained on chats, likewise.
         platform: The kind of device that saved it: "cpu", "gpu" or "tpu".
+        own_loss: Whether the caller of `train` supplied the loss.
     """
 
     step: int
@@ -74,6 +75,7 @@ class Record:
     longest: int = 0
     chats: bool = False
     platform: str | None = None
+    own_loss: bool = False
 
 
 class DamageError(Exception):
