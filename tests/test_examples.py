@@ -8,7 +8,14 @@ import pytest
 
 from muon_optax.data import HFDataLoader
 from muon_optax.train import load_config, train
+from tests.models.helpers import unsplit_compiles
 from tests.train.helpers import ROOT, write_corpus
+
+
+@pytest.fixture(autouse=True)
+def quick(quick_compiles):
+    with unsplit_compiles():
+        yield
 
 
 @pytest.fixture
@@ -64,7 +71,7 @@ def test_a_classifier_is_fine_tuned_from_a_masked_lm(run, tmp_path):
     model = {"kind": "encoder", "width": 16, "layers": 1, "heads": 2, "hidden": 32}
     settings = {"model": model, "steps": 10, "seq_len": 24, "mesh.data": 1, "eval.batches": 0}
     settings |= {"out": str(tmp_path / "run"), "data.shuffle_window": 512}
-    train(load_config(None, settings, data=str(write_corpus(tmp_path / "corpus"))))
+    train(load_config(None, settings, data=str(write_corpus(tmp_path / "corpus") / "*")))
     files = write_pairs(tmp_path / "train.tsv", 300, 0), write_pairs(tmp_path / "dev.tsv", 70, 1)
     command = ["classify.py", tmp_path / "run", *files, "--text", "sentence1", "sentence2"]
 

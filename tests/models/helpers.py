@@ -1,11 +1,14 @@
 """Tiny models, and a plain float64 NumPy transformer to judge them by."""
 
+import contextlib
 import dataclasses
 import math
 
 import jax
 import numpy as np
+import pytest
 from flax import nnx
+from jax._src import compiler
 
 from muon_optax.models import MLAConfig, ModelConfig, MoEConfig
 from muon_optax.models.transformer import abstract_model
@@ -22,6 +25,23 @@ CONFIGS = {
     ),
     "encoder": dataclasses.replace(MHA, kind="encoder"),
 }
+
+
+@contextlib.contextmanager
+def unsplit_compiles():
+    """XLA splits a program for many cores to compile, which costs half as much CPU time again.
+
+    Yields the flag that stops it.
+    """
+    name, options_of = "xla_cpu_parallel_codegen_split_count", compiler.get_compile_options
+
+    def unsplit(*args, env_options_overrides=None, **more):
+        overrides = {name: 1} | dict(env_options_overrides or {})
+        return options_of(*args, env_options_overrides=overrides, **more)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "get_compile_options", unsplit)
+        yield f"--{name}=1"
 
 
 def make_model(config, seed=0):

@@ -1,13 +1,15 @@
 import dataclasses
+import functools
 import os
 
 import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from muon_optax.train import Config, evaluation, train
+from muon_optax.train import evaluation, train
 from muon_optax.train.program import Program
 from tests.compiling import older_emitters
+from tests.models.helpers import unsplit_compiles
 from tests.train.helpers import Project, rewound
 
 
@@ -25,8 +27,8 @@ def project(tmp_path_factory):
     for name, value in settings.items():
         jax.config.update(name, value)
     compilation_cache.reset_cache()
-    with older_emitters() as flags:
-        yield Project(tmp_path_factory.mktemp("project"), settings | {"xla_flags": flags})
+    with older_emitters() as older, unsplit_compiles() as unsplit:
+        yield Project(tmp_path_factory.mktemp("project"), settings, f"{older} {unsplit}")
     for name, value in before.items():
         jax.config.update(name, value)
     compilation_cache.reset_cache()
@@ -37,14 +39,18 @@ def shared_programs(project):
     """Runs that differ only in what the devices never see are traced and compiled once."""
     unseen = ["out", "data", "checkpoint", "eval", "parent", "init_from"]
     unseen += ["tensorboard", "profile", "wandb"]
-    defaults, made = {key: getattr(Config(), key) for key in unseen}, {}
+    unseen += ["optimizer.max_consecutive_skips"]
+    course = ["steps", "schedule", "optimizer.learning_rate", "optimizer.max_grad_norm"]
+    made = {}
 
     def shared(make, *, also=(), copy=False):
         def cached(program, *args):
             if program.own_model or program.own_loss or args:
                 return make(program, *args)
-            ignored = defaults | {key: getattr(Config(), key) for key in also}
-            key = make, repr(dataclasses.replace(program.config, **ignored))
+            config = dataclasses.asdict(program.config)
+            for *tables, name in (key.split(".") for key in [*unseen, *also]):
+                functools.reduce(dict.get, tables, config).pop(name)
+            key = make, repr(config), repr(program.state.params)
             if key not in made:
                 made[key] = make(program)
             return jax.tree.map(jax.numpy.copy, made[key]) if copy else made[key]
@@ -53,8 +59,9 @@ def shared_programs(project):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Program, "compile_step", shared(Program.compile_step))
-        patch.setattr(Program, "create_state", shared(Program.create_state, copy=True))
-        scorer = shared(evaluation._compile, also=["steps", "schedule"])
+        create = shared(Program.create_state, also=[*course, "batch_size", "seq_len"], copy=True)
+        patch.setattr(Program, "create_state", create)
+        scorer = shared(evaluation._compile, also=["steps", "schedule", "optimizer"])
         patch.setattr(evaluation, "_compile", scorer)
         yield
 
@@ -65,6 +72,12 @@ def finished(project, tmp_path_factory):
     out = tmp_path_factory.mktemp("finished")
     train(project.config(out))
     return out
+
+
+@pytest.fixture(autouse=True)
+def no_plot(monkeypatch):
+    """Drawing is a quarter of a tiny run's time. `finished` is made before this, and draws."""
+    monkeypatch.setattr("muon_optax.train.run.plot_runs", lambda *_: None)
 
 
 @pytest.fixture

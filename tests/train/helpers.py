@@ -32,6 +32,12 @@ readers = 2
 holdout = 0.1
 retry = {{ initial_delay = 0.01, timeout = 20.0 }}
 """
+_SAME_OPTIONS = """
+from tests.compiling import older_emitters
+from tests.models.helpers import unsplit_compiles
+for patch in (patches := [older_emitters(), unsplit_compiles()]):
+    patch.__enter__()
+"""
 _TIMINGS = ("tokens_per_second", "data_wait_seconds", "model_flops_per_second", "peak_memory_bytes")
 
 
@@ -48,10 +54,11 @@ def write_corpus(folder, seed=0, documents=100):
 class Project:
     """A config file and a corpus, to be trained on in this process or in others."""
 
-    def __init__(self, folder, jax_settings):
+    def __init__(self, folder, jax_settings, xla_flags):
         self.file, self.hub_root = folder / "tiny.toml", folder / "hub"
-        self.jax_settings = jax_settings
-        self.corpus = write_corpus(self.hub_root / "org" / "words")
+        self.jax_settings, self.xla_flags = jax_settings, xla_flags
+        # A glob: for a folder, `datasets` is imported and asked for the splits.
+        self.corpus = write_corpus(self.hub_root / "org" / "words") / "*.jsonl"
         self.file.write_text(CONFIG)
 
     def config(self, out, overrides=(), data=None):
@@ -62,10 +69,17 @@ class Project:
         source = data or self.corpus
         return list(map(str, ["train", self.file, "--out", out, *more, "--data", source]))
 
-    def start(self, arguments, log, *, prelude="", **env):
-        """Starts `muon-optax` with its output going to the file `log`."""
+    def start(self, arguments, log, *, prelude="", cached=False, **env):
+        """Starts `muon-optax` with its output going to the file `log`.
+
+        If `cached`, it finds this process's compiled programs, but JAX starts before the command.
+        """
         env = {name.upper(): str(x) for name, x in self.jax_settings.items()} | env
         env.setdefault("JAX_NUM_CPU_DEVICES", "8")
+        if cached:  # As a flag, the same option gives another key in the cache.
+            prelude, env["PYTHONPATH"] = f"{_SAME_OPTIONS}\n{prelude}", str(ROOT)
+        else:
+            env["XLA_FLAGS"] = self.xla_flags
         code = f"{prelude}\nimport runpy; runpy.run_module('muon_optax', run_name='__main__')"
         with open(log, "wb") as file:
             command = [sys.executable, "-c", code, *arguments]

@@ -14,6 +14,7 @@ from orbax.checkpoint._src.path import gcs_utils
 
 from muon_optax.train import TrainError, load_model, train
 from muon_optax.train.loop import Loop
+from muon_optax.train.reporting.plot import plot_runs
 from tests.train.helpers import rows_of, steps_saved
 
 URL = "gs://bucket/run"
@@ -79,8 +80,12 @@ def stored(tmp_path, monkeypatch):
     return tmp_path / "bucket" / "run"
 
 
-def test_a_run_in_a_bucket_resumes_past_unfinished_and_damaged_saves(project, finished, stored):
-    train(project.config(URL))
+def test_a_run_in_a_bucket_resumes_past_unfinished_and_damaged_saves(
+    project, finished, stored, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr("muon_optax.train.run.plot_runs", plot_runs)
+        train(project.config(URL))
     assert rows_of(stored) == rows_of(finished)
     assert (stored / "loss.png").exists()
 

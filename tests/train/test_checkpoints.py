@@ -41,7 +41,7 @@ def test_a_resumed_run_repeats_every_number(project, finished, tmp_path):
         file.write('{"step": 25, "lo')
     # On a disk the folder's name says as much, and older releases of Orbax write no such file.
     (out / "checkpoints" / "8" / "commit_success.txt").unlink(missing_ok=True)
-    moved = shutil.copytree(project.corpus, tmp_path / "moved")
+    moved = shutil.copytree(project.corpus.parent, tmp_path / "moved")
     train(project.config(out, {"checkpoint": {"every": 5, "keep": 2}}, moved))
     assert rows_of(out) == rows_of(finished)
     assert steps_saved(out) == [20, 24]
@@ -197,6 +197,12 @@ def test_milestones_outlast_keep_and_the_setting_that_made_them(project, finishe
     change_the_data_position(out / "checkpoints" / "8")
     with pytest.raises(TrainError, match="8 is damaged"):  # No other stands in for a named one.
         load_model(f"{out}@8")
+
+
+def test_a_checkpoint_can_be_made_a_milestone_afterwards(project, out):
+    train(project.config(out, {"checkpoint.milestones": [8]}), callbacks=[lambda _: True])
+    train(project.config(out, {"checkpoint.keep": 1}))
+    assert steps_saved(out) == [8, 24]
 
 
 def test_a_failed_read_abandons_no_other(tmp_path, monkeypatch):

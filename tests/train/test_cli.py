@@ -29,6 +29,7 @@ def test_help_loads_no_heavy_library(arguments):
 
 def test_the_default_run_works_on_the_built_in_corpus(tmp_path, capsys):
     smaller = ["--set", "model.layers=1", "--set", "eval.batches=1", "--mesh", "data=1"]
+    smaller += ["--set", "batch_size=4", "--set", "seq_len=32", "--set", "data.shuffle_window=512"]
     assert main(["train", "--steps", "20", "--optimizer", "adamw", *smaller]) == 0
     sample, progress = capsys.readouterr()
     assert sample.strip()

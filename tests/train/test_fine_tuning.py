@@ -42,7 +42,8 @@ def test_init_from_takes_a_runs_weights_alone_and_then_needs_it_no_more(
     assert contents(source) == before
     assert max(column(out, "learning_rate")) == pytest.approx(FINE_TUNING_RATES["muon", False])
     assert column(out, "tokens")[0] == 8 * 16
-    moved = [np.abs(x - weights(out)[path]).max() for path, x in weights(f"{source}@16").items()]
+    after = weights(out)
+    moved = [np.abs(x - after[path]).max() for path, x in weights(f"{source}@16").items()]
     assert 0 < min(moved) <= max(moved) < 1e-3
     link = {"run": str(source), "step": 16, "took": "weights"}
     assert json.loads((out / "lineage.json").read_text()) == [link]

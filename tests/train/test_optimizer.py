@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 def rates(steps, **schedule):
     config = load_config(None, {"steps": steps, "optimizer.learning_rate": 1, "schedule": schedule})
-    return np.asarray(make_schedule(config)(np.arange(steps)))
+    return np.asarray(jax.jit(make_schedule(config))(np.arange(steps)))
 
 
 def test_warm_up_stable_phase_and_decay():
@@ -53,8 +53,10 @@ def test_a_run_that_ends_inside_its_warm_up_only_rises():
 
 
 def first_update(tx, params):
-    grads = jax.tree.map(lambda x: x[..., ::-1], params)
-    return jax.jit(lambda: tx.update(grads, tx.init(params), params)[0])()
+    def update(params):
+        return tx.update(jax.tree.map(lambda x: x[..., ::-1], params), tx.init(params), params)[0]
+
+    return jax.jit(update)(params)
 
 
 def from_config(model, **options):
@@ -127,11 +129,11 @@ def test_fast_toml_is_fast_muon():
 
     def updates(tx):
         def step(state, t):
-            return tx.update(jax.tree.map(lambda x: t * jnp.cos(t * x), params), state, params)[
-                ::-1
-            ]
+            grads = jax.tree.map(lambda x: t * jnp.cos(t * x), params)
+            return tx.update(grads, state, params)[::-1]
 
-        return jax.lax.scan(step, tx.init(params), np.linspace(1, 9, 26, dtype="f"))[1]
+        times = np.linspace(1, 9, 26, dtype="f")
+        return jax.jit(lambda: jax.lax.scan(step, tx.init(params), times)[1])()
 
     actual = updates(make_optimizer(config, model, None))
     wanted = updates(mx.fast_muon(config.steps, mx.layout_of(model)))

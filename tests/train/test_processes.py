@@ -28,7 +28,7 @@ SAVE_ALWAYS = ("--checkpoint-every", 1)
 
 
 @pytest.mark.parametrize("kills", [1, pytest.param(12, marks=pytest.mark.long)])
-def test_sigkill_at_any_moment_loses_nothing(project, start, tmp_path, kills):
+def test_sigkill_at_any_moment_loses_nothing(project, finished, start, tmp_path, kills):
     rng = random.Random(kills)
     out, steps, mid_save = tmp_path / "run", max(12 * kills, STEPS), 0
 
@@ -37,7 +37,7 @@ def test_sigkill_at_any_moment_loses_nothing(project, start, tmp_path, kills):
 
     for kill in range(kills):
         reached, began = steps_logged(out), time.monotonic()
-        process = start(project.arguments(out, "--steps", steps, *SAVE_ALWAYS))
+        process = start(project.arguments(out, "--steps", steps, *SAVE_ALWAYS), cached=True)
         if kill == 0:  # Certainly in the middle of a save.
             wait_until(lambda: steps_saved(out) and is_saving(), process)
             start_up = time.monotonic() - began
@@ -53,8 +53,9 @@ def test_sigkill_at_any_moment_loses_nothing(project, start, tmp_path, kills):
         mid_save += is_saving()
     print(f"{mid_save} of {kills} kills left an unfinished save")
     train(project.config(out, {"steps": steps}))
-    train(project.config(tmp_path / "undisturbed", {"steps": steps}))
-    assert rows_of(out) == rows_of(tmp_path / "undisturbed")
+    if steps != STEPS:
+        train(project.config(finished := tmp_path / "undisturbed", {"steps": steps}))
+    assert rows_of(out) == rows_of(finished)
     assert not is_saving()
 
 
@@ -79,7 +80,8 @@ def test_a_full_disk_stops_the_run_and_damages_nothing(project, finished, start,
     out = rewound(finished, tmp_path / "run", 8)
     # No file may grow past 30 kB, which the logs stay under and a checkpoint does not.
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))"
-    process = start(project.arguments(out, "--set", "checkpoint.keep=1"), prelude=limit)
+    arguments = project.arguments(out, "--set", "checkpoint.keep=1")
+    process = start(arguments, prelude=limit, cached=True)
     assert process.wait() == 1
     assert "error: cannot write a checkpoint" in process.log.read_text()
     assert "File too large" in process.log.read_text()

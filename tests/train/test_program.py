@@ -108,22 +108,21 @@ def test_latent_attention_and_experts_on_a_three_axis_mesh_follow_one_device(cap
     assert "rematerialization" not in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize(
     ("mesh", "settings"),
     [({"fsdp": 2, "context": 2, "tensor": 2}, {}), ({"fsdp": 2, "expert": 4}, EVERYTHING)],
     ids=["dense", "experts"],
 )
-def test_the_step_lowers_for_accelerators(platform, mesh, settings):
+def test_the_step_lowers_for_accelerators(mesh, settings):
     bf16 = {"model.dtype": "bfloat16", "optimizer.master_weights": True}
     program = program_for(mesh, settings | bf16)
-    with jax.set_mesh(program.mesh):
-        exported = jax.export.export(program.step, platforms=[platform])(
-            program.state, program.batch
-        )
-    assert (exported.platforms, exported.nr_devices) == ((platform,), 8)
-    module = exported.mlir_module()
-    assert re.search(r"dot_general.*bf16>, tensor<[\dx]+bf16>\) -> tensor<[\dx]+f32>", module)
-    assert "callback" not in module
-    donated = len(re.findall(r"jax\.buffer_donor|tf\.aliasing_output", module))
-    assert donated == len(exported.module_kept_var_idx) - len(program.batch)
+    for platform in ("tpu", "cuda"):  # One trace serves both.
+        with jax.set_mesh(program.mesh):
+            export = jax.export.export(program.step, platforms=[platform])
+            exported = export(program.state, program.batch)
+        assert (exported.platforms, exported.nr_devices) == ((platform,), 8)
+        module = exported.mlir_module()
+        assert re.search(r"dot_general.*bf16>, tensor<[\dx]+bf16>\) -> tensor<[\dx]+f32>", module)
+        assert "callback" not in module
+        donated = len(re.findall(r"jax\.buffer_donor|tf\.aliasing_output", module))
+        assert donated == len(exported.module_kept_var_idx) - len(program.batch)
