@@ -15,7 +15,15 @@ from muon_optax._common.errors import DataError, OutageError
 from muon_optax.data.files.paths import Choice, place_of
 from muon_optax.data.files.retry import RetryPolicy, side_by_side
 from muon_optax.data.files.store import DataFile, Store, some_names
-from muon_optax.data.formats.reader import READERS, FileFormat, OpenFile, Reader, kind_of
+from muon_optax.data.formats.reader import (
+    READERS,
+    FileFormat,
+    OpenFile,
+    Reader,
+    extension,
+    kind_of,
+    stem,
+)
 from muon_optax.data.recipe import Source
 
 # The version of the rules for what is a row. Token batches resume by reading some rows again, so
@@ -40,7 +48,7 @@ class Catalog:
     rules: int = RULES
     guessed_encoding: bool = False
     _said: set[str] = dataclasses.field(default_factory=set)
-    _folders: dict[str, dict[str, DataFile]] = dataclasses.field(default_factory=dict)
+    _folders: dict[str, dict[tuple[str, str], DataFile]] = dataclasses.field(default_factory=dict)
 
     def describe(self) -> dict[str, Any]:
         """What a state records of the data. Some ask for a state after every row."""
@@ -77,10 +85,10 @@ class Catalog:
         self, file: DataFile, stop: threading.Event, resources: contextlib.ExitStack
     ) -> OpenFile:
         def sibling(suffix: str) -> OpenFile | None:
-            name = posixpath.splitext(file.name)[0] + suffix
-            if (folder := posixpath.dirname(name)) not in self._folders:
-                self._folders[folder] = {f.name: f for f in self.store.list(folder, deep=False)}
-            found = self._folders[folder].get(name)
+            if (folder := posixpath.dirname(file.name)) not in self._folders:
+                files = sorted(self.store.list(folder, deep=False), reverse=True)
+                self._folders[folder] = {(stem(f.name), extension(f.name)): f for f in files}
+            found = self._folders[folder].get((stem(file.name), suffix))
             return found and self._opened(found, stop, resources)
 
         name = self.store.locate(file.name)

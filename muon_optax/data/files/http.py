@@ -128,14 +128,15 @@ class HttpClient:
         ):
             if not response.is_success:
                 raise self.refusal(response, what, exists=True)
-            host, etag = response.url.host, response.headers.get("ETag", "").removeprefix("W/")
+            said, host = response.headers, response.url.host
+            etag = said.get("ETag", said.get("Last-Modified", "")).removeprefix("W/")
             try:
                 if response.status_code != 206 and is_web_page(response, what):
                     raise _Impostor("the answer is a web page, as from a proxy, and not the file")
                 if known.etags.get(host, etag) != etag:
                     raise _Impostor(
-                        f"the file changed between requests: its ETag was {known.etags[host]} and "
-                        f"is now {etag or 'missing'}"
+                        "the file changed between requests: its ETag or date was "
+                        f"{known.etags[host]} and is now {etag or 'missing'}"
                     )
                 yield response
             except _Impostor:

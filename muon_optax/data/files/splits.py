@@ -1,6 +1,7 @@
 """Which files a config and split mean. `datasets` decides, from a listing that is made here."""
 
 import collections
+import functools
 import logging
 import posixpath
 import re
@@ -55,8 +56,9 @@ def split_files(store: Store, source: Source) -> tuple[list[DataFile], FileForma
         chosen = _choose_split(splits, source) if splits else []
         chosen = [file for file in chosen if not excluded(file.name, source.exclude)]
         chosen = chosen if source.format.kind else _commonest_format(chosen)
-        others = {f for split, files in splits.items() if split != source.split for f in files}
-        listed = [f for f in listed if not (f in others and _CLEARLY_A_SPLIT.search(f.name))]
+        if all(_CLEARLY_A_SPLIT.search(file.name) for file in chosen):
+            others = {f for split, files in splits.items() if split != source.split for f in files}
+            listed = [f for f in listed if not (f in others and _CLEARLY_A_SPLIT.search(f.name))]
     _report_unread(set(listed).difference(chosen), source)
     return chosen, format
 
@@ -145,13 +147,15 @@ class _Listing(fsspec.AbstractFileSystem):
     @classmethod
     def layout(cls, names: Iterable[str]) -> dict[str, list[str]]:
         """The patterns of each split."""
-        fsspec.register_implementation(cls.protocol, cls, clobber=True)
-        entries: dict[str, Any] = {}
-        root = str(id(entries))
         # Shard numbers tell no splits apart, so 100,000 shards come down to a few names.
-        for name in names:
-            entries[f"{root}/" + re.sub("(?<=[-.])[0-9]{5}", "00000", name)] = {"type": "file"}
-        cls._lent[root] = entries
+        return cls._layout(frozenset(re.sub("(?<=[-.])[0-9]{5}", "00000", n) for n in names))
+
+    @classmethod
+    @functools.lru_cache(64)  # It takes hundreds of globs, and each split of a folder asks.
+    def _layout(cls, names: frozenset[str]) -> dict[str, list[str]]:
+        fsspec.register_implementation(cls.protocol, cls, clobber=True)
+        root = str(id(names))
+        cls._lent[root] = {f"{root}/{name}": {"type": "file"} for name in sorted(names)}
         try:
             return conventions.get_data_patterns(f"{cls.protocol}://{root}")
         finally:

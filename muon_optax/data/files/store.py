@@ -21,7 +21,8 @@ METADATA = (
 )
 # `datasets` reads these as text, which nobody means.
 _PAPERWORK = re.compile(
-    r"((?i:licen[cs]es?|copying|readme)|NOTICE|(LICEN[CS]E|README)[-_.][\w.-]+)(?i:\.te?xt)?"
+    r"((?i:licen[cs]es?|copying|readme)|NOTICE|(LICEN[CS]E|COPYING|README)[-_.][\w.-]+"
+    r"|[\w.-]+[-_.]LICEN[CS]E)(?i:\.te?xt)?"
 )
 
 

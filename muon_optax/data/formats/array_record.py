@@ -68,8 +68,6 @@ class ArrayRecordReader(Reader):
                 f"it cannot be read as {self._meaning!r} ({error}). Set format.records to "
                 '"example" (tf.train.Example), "json", "text" or "tokens".'
             )
-            if number == 1:  # More likely the wrong option than a bad row.
-                raise self.file.error(number, cause, self.unit) from error
             return BadRow(self.file.error(number, cause, self.unit))
 
     def _path(self) -> str:

@@ -1,5 +1,6 @@
 """Arrow's stream and file formats, and the way from any Arrow batches to rows."""
 
+import collections
 import contextlib
 import io
 import mmap
@@ -7,6 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from muon_optax._common.errors import DataError
@@ -139,36 +141,61 @@ def batch_rows(
     start: int,
     after: int,
     last: int,
-    between_slices: Callable[[], None] = lambda: None,
+    release: Callable[[], None] = lambda: None,
 ) -> Records:
-    """Rows ``after + 1`` to ``last`` of a file, from batches that follow its row ``start``."""
+    """Rows ``after + 1`` to ``last`` of a file, from batches that follow its row ``start``.
+
+    ``release`` is called on either side of each run of rows given, where the caller may pause.
+    """
     for batch in batches:
         batch.validate()
         if len(set(names := batch.schema.names)) < len(names):
             raise DataError(f"{file.name} has two columns of one name, among {names}. Rename one.")
-        at, end = max(after - start, 0), min(len(batch), last - start)
-        while at < end:
-            part = batch.slice(at, min(SLICE_ROWS, end - at))
-            size = max(most_bytes(part), 1)
-            step = 1 if size > decoding.MAX_DOCUMENT else max(len(part) * SLICE_BYTES // size, 1)
-            for offset in range(0, len(part), step):
-                first = start + at + offset + 1
-                rows = _converted(file, part.slice(offset, step), first)
-                if size > decoding.MAX_DOCUMENT and _size(rows[0]) > decoding.MAX_DOCUMENT:
-                    rows = [decoding.too_large(file, first, "row")]
-                yield from enumerate(rows, first)
-                between_slices()
-            at += len(part)
-        if (start := start + len(batch)) >= last:
+        done, end = max(after, start), min(start + len(batch), last)
+        offset, start = start, start + len(batch)
+        while done < end:
+            parts, large = _slices(batch.slice(done - offset, min(SLICE_ROWS, end - done)))
+            if done + SLICE_ROWS >= end:
+                del batch  # So that its last rows are not held twice while they are used.
+            while parts:
+                rows = _converted(file, parts.popleft(), done + 1)
+                release()
+                if large and _size(rows[0]) > decoding.MAX_DOCUMENT:
+                    rows = [decoding.too_large(file, done + 1, "row")]
+                rows.reverse()
+                while rows:
+                    yield (done := done + 1), rows.pop()
+                release()
+        if start >= last:
             return
 
 
+def _slices(part: pa.RecordBatch) -> tuple[collections.deque[pa.RecordBatch], bool]:
+    """What to convert at once, and whether these are single rows that may be over the limit."""
+    size = max(most_bytes(part), 1)
+    large = size > decoding.MAX_DOCUMENT
+    step = 1 if large else max(len(part) * SLICE_BYTES // size, 1)
+    return collections.deque(part.slice(at, step) for at in range(0, len(part), step)), large
+
+
 def most_bytes(part: pa.RecordBatch) -> int:
-    """Views and dictionaries count all that they share, so this may be far too much."""
-    try:
-        return part.nbytes
-    except pa.ArrowTypeError:  # Older releases cannot measure a slice of views.
-        return part.get_total_buffer_size()
+    """The size of a slice, or more: a dictionary counts whole."""
+    return sum(map(_array_bytes, part.columns))
+
+
+def _array_bytes(array: pa.Array) -> int:
+    """``nbytes`` of a slice of views, as Polars writes text, is that of the whole column."""
+    kind, types = array.type, pa.types
+    if types.is_string_view(kind) or types.is_binary_view(kind):
+        views = np.frombuffer(array.buffers()[1] or b"", np.int32)  # Each starts with its length.
+        return int(views[4 * array.offset :: 4][: len(array)].sum(dtype=np.int64))
+    if "_view" in str(kind):
+        if types.is_struct(kind):
+            return sum(map(_array_bytes, array.flatten()))
+        if types.is_list(kind) or types.is_large_list(kind):
+            return _array_bytes(array.flatten())
+        return array.get_total_buffer_size()
+    return array.nbytes
 
 
 def _converted(file: OpenFile, part: pa.RecordBatch, first: int) -> list[Row | BadRow]:

@@ -172,13 +172,28 @@ def _zip(file: OpenFile) -> Iterator[bytes]:
         raise DataError(f"Cannot read {file.name}: {error}. Unpack it.") from error
 
 
+def _unsupported(tool: str, file: OpenFile) -> Iterator[bytes]:
+    """Taken for text, such a file would be so many bad rows, and among them some garbage."""
+    raise DataError(
+        f"{file.name} was packed by `{tool}`, whose format is not read. Unpack it, or use gzip, "
+        "zstd, xz, bzip2 or plain lz4."
+    )
+
+
 _CODECS: dict[bytes, Callable[[OpenFile], Iterator[bytes]]] = {
     rb"\x1f\x8b\x08": _gzip,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": functools.partial(
         _streams, lambda: zstd.ZstdDecompressor(options=_LONG_WINDOW)
     ),
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": functools.partial(_streams, bz2.BZ2Decompressor),
-    rb"\xfd7zXZ\x00|\x5d\x00\x00..\xff{5}": functools.partial(_streams, lzma.LZMADecompressor),
+    rb"\xfd7zXZ\x00|\x5d\x00\x00": functools.partial(_streams, lzma.LZMADecompressor),
     rb"\x04\x22\x4d\x18": _lz4,
     rb"PK\x03\x04": _zip,
+    rb"\x02\x21\x4c\x18": functools.partial(_unsupported, "lz4 -l"),
+    rb"\x1f\x9d": functools.partial(_unsupported, "compress"),
+    rb"7z\xbc\xaf": functools.partial(_unsupported, "7z"),
+    rb"Rar!\x1a": functools.partial(_unsupported, "rar"),
+    rb"LZIP\x01": functools.partial(_unsupported, "lzip"),
+    rb"\x89LZO": functools.partial(_unsupported, "lzop"),
+    rb"\xff\x06\x00\x00sNaPpY": functools.partial(_unsupported, "snzip"),
 }

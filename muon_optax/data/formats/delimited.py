@@ -46,19 +46,20 @@ class _Table:
     def rows(self, after: int) -> Records:
         records = self._records()
         if (header := next(records, None)) is None:
-            return
+            return iter(())
         self._set_header(header)
         names, lines = self._names, self._lines
         plain = all(names)
         # No cell that is longer, or not among these, starts a header.
         starts = {name.casefold() for name in names}
         longest = max(map(len, names)) + 8
-        for fields in records:
+
+        def record(fields: list[str] | BadRow) -> tuple[int, Row | BadRow] | None:
             if (number := self._number) <= after:
-                continue
+                return None
             if isinstance(fields, BadRow):
-                yield number, fields
-            elif (
+                return number, fields
+            if (
                 len(fields) != len(names)
                 or len(lines) > 1
                 or FLAW in lines[0]
@@ -68,10 +69,12 @@ class _Table:
             ):
                 row = self._examined(fields)
                 lines[:] = [""] * len(lines)  # From here on they are only counted.
-                yield number, row
             else:
-                lines[0] = ""
-                yield number, dict(zip(names, fields, strict=True))
+                row, lines[0] = dict(zip(names, fields, strict=True)), ""
+            fields.clear()
+            return number, row
+
+        return filter(None, map(record, records))
 
     def _set_header(self, fields: list[str] | BadRow) -> None:
         file, number = self._file, self._number

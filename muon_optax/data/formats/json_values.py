@@ -1,5 +1,6 @@
 """JSON Lines, and JSON files that hold a list of rows or one row after another."""
 
+import collections
 import itertools
 import json
 import re
@@ -14,6 +15,8 @@ from muon_optax.data.formats.reader import BadRow, OpenFile, Reader, Records, Ro
 _SPACE = " \t\n\ufeff"
 _NOT_SPACE = re.compile(f"[^{_SPACE}]")
 _OPEN_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+\\?\Z', re.DOTALL)
+# What cannot follow a value on its line, and shows it to be a scrap of a row or of a log.
+_TRAILING = re.compile(r'[ \t]*+[^\n\ufeff"{[]')
 _decode = json.JSONDecoder().raw_decode
 _decode_loosely = json.JSONDecoder(strict=False).raw_decode
 
@@ -23,7 +26,6 @@ class JsonLinesReader(Reader):
     kind, suffixes, unit = "jsonl", ("jsonl", "ndjson"), "line"
 
     def rows(self, after: int, last: int | None, columns: list[str] | None) -> Records:
-        # Unlike a generator, a map that is paused holds neither its last line nor its last row.
         lines = itertools.islice(decoding.lines(self.file), after, None)
         return filter(None, map(self._record, itertools.count(after + 1), lines))
 
@@ -46,9 +48,11 @@ class JsonReader(Reader):
     kind, suffixes = "json", ("json",)
 
     def rows(self, after: int, last: int | None, columns: list[str] | None) -> Records:
-        file = self.file
-        for number, value in itertools.islice(enumerate(_Scanner(file).rows(), 1), after, None):
-            yield number, _as_row(value, file, number, "row")
+        values = itertools.islice(_Scanner(self.file).rows(), after, None)
+        return map(self._record, itertools.count(after + 1), values)
+
+    def _record(self, number: int, value: Any) -> tuple[int, Row | BadRow]:
+        return number, _as_row(value, self.file, number, "row")
 
 
 def _as_row(value: Any, file: OpenFile, number: int, unit: str) -> Row | BadRow:
@@ -78,8 +82,8 @@ def _invalid(error: Exception) -> str:
 class _Malformed(Exception):
     """The text is at fault, and not the store or the decompressor below it."""
 
-    def __init__(self, error: DataError) -> None:
-        self.error = error
+    def __init__(self, error: DataError, line: int) -> None:
+        self.error, self.line = error, line
 
 
 class _Scanner:
@@ -96,29 +100,37 @@ class _Scanner:
             raise malformed.error from None
 
     def _rows(self) -> Iterator[Any]:
+        usual = ""  # How the last good row at the top level began.
         while start := self._peek():
             if self._file.format.field is not None:
                 yield from self._field(self._file.format.field)
-            elif start == "[":
+            elif start == "[" and not usual:
                 yield from (self._item() for _ in self._members("[", "]"))
             else:
-                yield from self._row_or_bad(start)
+                values = self._top_level(start, usual)
+                if values and start in '{"' and not isinstance(values[0], BadRow):
+                    usual = start
+                yield from (values.popleft() for _ in range(len(values)))
 
-    def _row_or_bad(self, start: str) -> Iterator[Any]:
-        """A value at the top level. After a broken one, the next row or list starts a line."""
+    def _top_level(self, start: str, usual: str) -> collections.deque[Any]:
+        """A row, or a list of them among single ones, or else one bad row up to the next."""
         try:
             value = self._value()
         except _Malformed as malformed:
-            yield BadRow(malformed.error)
+            error = malformed.error
+            if malformed.line != (line := self._line(self._at)):
+                error = DataError(f"{error} The row begins on line {line}.")
         else:
-            yield value
-            return
-        opening = re.compile(r'\n["{[]' if start == '"' else r"\n[{[]")
+            if start == "{" or not _TRAILING.match(self._text, self._at):
+                return collections.deque(value if start == "[" else [value])
+            error = self._malformed(self._at, "invalid JSON (Extra data).").error
+        opening = re.compile(r'\n\ufeff?["{[]' if '"' in (usual, start) else r"\n\ufeff?[{[]")
         while not (found := opening.search(self._text, self._at)):
-            self._at = max(self._at, len(self._text) - 1)
+            self._at = max(self._at, len(self._text) - 2)
             if not self._read_more():
                 break
         self._at = found.start() if found else len(self._text)
+        return collections.deque([BadRow(error)])
 
     def _item(self) -> Any:
         """A list's item. One whose only fault is a byte in a string still has a clear end."""
@@ -192,12 +204,13 @@ class _Scanner:
         return found[0]
 
     def _read_more(self) -> bool:
-        """Doubles the unread text, so that a long value is parsed only a few times."""
+        """Adds a share of the unread text, so that a long value is parsed in linear time."""
         unread = len(self._text) - self._at
         if unread > decoding.MAX_DOCUMENT:
-            raise _Malformed(decoding.too_large(self._file, self._line(self._at)).error)
-        long_rows.gathered(2 * unread)
-        wanted, blocks = min(unread, decoding.MAX_DOCUMENT - unread), []
+            line = self._line(self._at)
+            raise _Malformed(decoding.too_large(self._file, line).error, line)
+        long_rows.gathered(unread)
+        wanted, blocks = min(unread // 4, decoding.MAX_DOCUMENT - unread), []
         for block in self._blocks:
             blocks.append(block)
             if (wanted := wanted - len(block)) < 0:
@@ -215,8 +228,8 @@ class _Scanner:
     def _malformed(self, at: int, cause: str) -> _Malformed:
         line, there = self._line(at), self._text[at : at + 3]
         if decoding.FLAW in there:
-            return _Malformed(decoding.flawed(self._file, line, there).error)
-        return _Malformed(self._file.error(line, cause))
+            return _Malformed(decoding.flawed(self._file, line, there).error, line)
+        return _Malformed(self._file.error(line, cause), line)
 
     def _line(self, at: int) -> int:
         return self._first_line + self._text.count("\n", 0, at)

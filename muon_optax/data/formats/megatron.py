@@ -13,7 +13,6 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from muon_optax._common.errors import DataError
-from muon_optax.data.formats.reader import OpenFile
 
 _MAGIC = b"MMIDIDX\0\0"
 # The magic, the version, the code of the tokens' type, and the entries of the first and last array.
@@ -43,19 +42,19 @@ def index_bytes(lengths: np.ndarray, dtype: np.dtype) -> bytes:
 class MegatronIndex:
     """An open index of ``documents`` documents with ``tokens`` tokens of ``dtype`` in all."""
 
-    def __init__(self, file: OpenFile) -> None:
-        self._file = file
-        header = file.stream.read(_HEADER.size).ljust(_HEADER.size, b"\0")
+    def __init__(self, name: str, stream: BinaryIO) -> None:
+        self._name, self._stream = name, stream
+        header = stream.read(_HEADER.size).ljust(_HEADER.size, b"\0")
         magic, version, code, self._sequences, entries = _HEADER.unpack(header)
         if (magic, version) != (_MAGIC, 1) or code not in _DTYPES:
             raise DataError(
-                f"{file.name} is not an index of integer tokens in Megatron's mmap format. To "
+                f"{name} is not an index of integer tokens in Megatron's mmap format. To "
                 "read the .bin as flat tokens, move the index away."
             )
         self._pointers = _HEADER.size + 4 * self._sequences
         self._firsts = self._pointers + 8 * self._sequences
-        # Multimodal data has a byte more for each sequence.
-        self._require(entries and file.size - self._firsts - 8 * entries in (0, self._sequences))
+        extra = stream.seek(0, 2) - self._firsts - 8 * entries
+        self._require(entries and extra in (0, self._sequences))  # Multimodal: a byte a sequence.
         self.dtype, self.documents, self.tokens = np.dtype(_DTYPES[code]), entries - 1, 0
         if self._sequences:
             (length,) = self._read("<i4", _HEADER.size, self._sequences - 1, 1)
@@ -96,8 +95,8 @@ class MegatronIndex:
     def _read(self, dtype: str, array: int, first: int, count: int) -> np.ndarray:
         if not count:
             return np.zeros(0, dtype)
-        return read_array(self._file.stream, dtype, array + first * np.dtype(dtype).itemsize, count)
+        return read_array(self._stream, dtype, array + first * np.dtype(dtype).itemsize, count)
 
     def _require(self, consistent: Any) -> None:
         if not consistent:
-            raise DataError(f"{self._file.name} is cut short or damaged: its parts do not agree.")
+            raise DataError(f"{self._name} is cut short or damaged: its parts do not agree.")

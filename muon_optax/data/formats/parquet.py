@@ -9,7 +9,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from muon_optax.data.formats import compression
+from muon_optax.data.formats import compression, long_rows
 from muon_optax.data.formats.arrow import (
     READ_OPTIONS,
     SLICE_BYTES,
@@ -99,14 +99,15 @@ def _through_disk(batches: Iterator[pa.RecordBatch], name: str) -> Iterator[pa.R
             if _decoding.acquire(timeout=60):  # Whoever has the turn may be waiting out an outage.
                 turn.callback(_decoding.release)
             for batch in batches:
-                sizes.append(_append(copy, batch, name))
-                if (room := room - most_bytes(batch)) < 0:  # A dictionary hid the group's size.
+                sizes.append((_append(copy, batch, name), size := most_bytes(batch)))
+                if (room := room - size) < 0:  # A dictionary hid the group's size.
                     break
             batch = None
             pa.default_memory_pool().release_unused()
         copy.seek(0)
-        for size in sizes:
-            yield pa.ipc.open_stream(copy.read(size), options=READ_OPTIONS).read_next_batch()
+        for stored, size in sizes:
+            long_rows.gathered(size)
+            yield pa.ipc.open_stream(copy.read(stored), options=READ_OPTIONS).read_next_batch()
     yield from batches
 
 

@@ -96,8 +96,8 @@ class OpenFile:
         stream: Its bytes as stored. It can seek, ``read(n)`` gives ``n`` bytes unless the file
             ends, and failures are retried below it. On a remote store a read is a request.
         format: The user's options.
-        sibling: Opens the file whose name has this suffix in place of the last one, such as
-            ``".idx"``, or returns None if there is none. It is closed along with this file.
+        sibling: Opens the file of the same name with another extension, such as ``"idx"``, or
+            returns None if there is none. It is closed along with this file.
     """
 
     name: str
@@ -135,6 +135,9 @@ class Reader(abc.ABC):
 
         ``last`` is given only if ``divisible_rows`` gave a number, and is the last row wanted.
         ``columns`` is given only if ``schema`` gave names, and others need not be read.
+
+        Many readers pause at once, so the iterator should not hold the row that it last gave. A
+        generator's variables and ``enumerate`` do hold it; ``map`` does not.
         """
 
     def schema(self) -> list[str] | None:
@@ -171,6 +174,11 @@ def extension(name: str) -> str:
         suffixes.pop()
     # TFDS numbers its shards after the extension: c4-train.array_record-00000-of-01024.
     return re.sub(r"(?<=record)-\d+-of-\d+$", "", suffixes[-1]) if suffixes else ""
+
+
+def stem(name: str) -> str:
+    """A file's path without its extension, and without any compression suffix."""
+    return name.rsplit(".", 1 + is_compressed(name))[0]
 
 
 def kind_of(name: str) -> str | None:

@@ -120,8 +120,8 @@ class BinReader(ShardReader):
             return np.dtype(dtype), _LLMC_HEADER, head[2], None
         if any(head[0] == magic for magic, _ in _LLMC_DTYPES):
             raise DataError(f"{self.file.name} has llm.c's header, of unknown version {head[1]}.")
-        if side := self.file.sibling(".idx"):
-            index = MegatronIndex(side)
+        if side := self.file.sibling("idx"):
+            index = MegatronIndex(side.name, seekable_content(side, self.resources))
             return index.dtype, 0, index.tokens, index
         return super()._layout(stream)
 

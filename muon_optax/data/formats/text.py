@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from muon_optax.data.formats import decoding, long_rows
 from muon_optax.data.formats.decoding import FLAW, TOO_LARGE
-from muon_optax.data.formats.reader import OpenFile, Reader, Records, register
+from muon_optax.data.formats.reader import BadRow, OpenFile, Reader, Records, Row, register
 
 
 @register
@@ -16,16 +16,20 @@ class TextReader(Reader):
 
     def rows(self, after: int, last: int | None, columns: list[str] | None) -> Records:
         file = self.file
+
+        def record(number: int, text: str) -> tuple[int, Row | BadRow] | None:
+            if number <= after or not text or text.isspace():
+                return None
+            row = {"text": text}
+            return number, decoding.flawed(file, number, text, row) if FLAW in text else row
+
         if file.format.sample_by == "paragraph":
             texts = _paragraphs(file)
         elif file.format.sample_by == "document":
             texts = _document(file)
         else:
-            texts = enumerate(decoding.lines(file), 1)
-        for number, text in texts:
-            if number > after and text and not text.isspace():
-                row = {"text": text}
-                yield number, decoding.flawed(file, number, text, row) if FLAW in text else row
+            return filter(None, map(record, itertools.count(1), decoding.lines(file)))
+        return filter(None, itertools.starmap(record, texts))
 
 
 def _paragraphs(file: OpenFile) -> Iterator[tuple[int, str]]:

@@ -125,9 +125,10 @@ class Pass:
                 except DataError as error:
                     self._skip(cursor, BadRow(file.error(number, str(error), unit)))
             cursor.row, cursor.seen = number, cursor.seen + 1
-            del row  # As Python values, token ids take ten times the room that they have now.
             if value is not None:
-                yield value
+                given = [value]
+                del row, value  # Each of many readers may pause at a long document.
+                yield given.pop()
 
     def _skip(self, cursor: _Cursor, row: BadRow) -> None:
         if not row.harmless:

@@ -18,13 +18,15 @@ from muon_optax.data.formats.columns import Columns
 from muon_optax.data.formats.long_rows import LONG_ROW
 from muon_optax.data.formats.reader import Records, Row
 from muon_optax.data.recipe import Source
-from muon_optax.data.tokens.long_text import PIECE, Compressed, encode_in_pieces
+from muon_optax.data.tokens.long_text import PIECE, TextOnDisk, encode_in_pieces
 from muon_optax.data.tokens.places import Reading
 from muon_optax.data.tokens.runs import START, Document, Run
 from muon_optax.data.tokens.tokenizer import Tokenizer
 
 _USUAL_COLUMNS = ("text", "input_ids", "tokens", "content", "messages", "completion")
 IGNORED = -100
+_ID_COLUMNS = ("labels", "attention_mask")
+_LIST_OF_OBJECTS, _LIST_OF_NUMBERS = re.compile(r"\s*\[\s*\{"), re.compile(r"\[[\d\s,.]*\]\Z")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -71,6 +73,9 @@ class Documents:
         """The row's document, or None if it is on the other side of the holdout."""
         (column, value), *others = row.items()
         row, prompt = dict(others), self.source.prompt_column or "prompt"
+        if isinstance(value, str) and self._is_json(column, value):
+            value = _parsed(column, value)
+            row |= {k: _parsed(k, v) for k in _ID_COLUMNS if (v := row.get(k)) and type(v) is str}
         labels: Any = row.get("labels")
         if not (_is_list(labels) and IGNORED in labels):
             if _is_list(labels) and _is_list(value) and not np.array_equal(labels, value):
@@ -78,8 +83,6 @@ class Documents:
             labels = None  # They are classes, or say no more than the ids do.
         elif row.get("input_ids") is not None:
             column, value = "input_ids", row["input_ids"]
-        if isinstance(value, str) and column == "messages" and self.source.column is None:
-            value = _parsed(column, value)
         if value is None or (_is_list(value) and not len(value)):
             return Document((), empty=True)
         if _is_list(value) and isinstance(value[0], int | np.integer):
@@ -96,10 +99,20 @@ class Documents:
         text, checksum, replaced = self._repaired(value)
         if not self.keeps(checksum):
             return None
-        runs = self._text(Compressed(text) if len(text) > LONG_ROW else text)
-        return Document(runs, len(text), replaced)
+        return Document(self._text(text), len(text), replaced)
 
-    def _text(self, text: str | Compressed) -> Iterator[Run]:
+    def _is_json(self, column: str, text: str) -> bool:
+        """Whether a string stands for a list, as it must in CSV, and is no text to train on."""
+        if self.catalog.rules == 1:  # A run keeps the rules that it began with.
+            return False
+        if column == "messages":
+            return self.source.column is None or bool(_LIST_OF_OBJECTS.match(text))
+        return column in ("input_ids", "tokens") and bool(_LIST_OF_NUMBERS.match(text))
+
+    def _text(self, row: str) -> Iterator[Run]:
+        # Not before its tokens are asked for, or a full disk would pass for a bad row.
+        text = TextOnDisk(row) if len(row) > LONG_ROW else row
+        del row
         start, end = np.array([[self.reading.start_id], [self.tokenizer.eos_id]], np.int32)
         pieces = encode_in_pieces(self.tokenizer.encode, text)
         whole = self.reading.packing == "whole"
@@ -249,6 +262,9 @@ class _DocumentColumns(Columns):
                 f"training on all of column {spelling!r}. To train on answers alone, "
                 'set column="messages" or prompt_column="prompt".'
             )
+        masks = sorted(others.keys() & {"assistant_masks", "completion_mask", "loss_mask"})
+        if masks and "labels" in wanted and "labels" not in others:
+            self.documents.warn(f"column {masks[0]!r} is not used. Mark with -100 in 'labels'.")
         return found | {column: others[column] for column in wanted if column in others}
 
     def sniff(self, records: Records, file: str, *budget: Any) -> tuple[dict[str, str], Any]:

@@ -14,7 +14,8 @@ _DEVICE_BATCHES = 2
 _PATTERN_BLOCK = 2**8
 
 
-def mixing_pattern(weights: Sequence[float]) -> Callable[[int, int], np.ndarray]:
+@functools.lru_cache(8)
+def mixing_pattern(*weights: float) -> Callable[[int, int], np.ndarray]:
     """A function that gives the sources of ``count`` turns from ``start``, evenly by weight."""
     if len(weights) == 1:
         return lambda start, count: np.zeros(count, np.int64)

@@ -147,7 +147,7 @@ class Pipeline:
         opened = list(zip(self._open(catalogs, places, stop), places, strict=True))
         if self.evaluation:
             return Prefetcher([in_turn(*opened[0], rows)], self._batches, 2, stop)
-        pattern = mixing_pattern([self.sources[source].weight for source, _ in self.streams(0)])
+        pattern = mixing_pattern(*(self.sources[source].weight for source, _ in self.streams(0)))
         # A window is refilled all at once, so a window's worth of batches is kept ready.
         ready = min(self.recipe.shuffle_window, _READY) // self.readers
         most = max(min(_STRETCH, ready) // (rows * self.seq_len), 1)
