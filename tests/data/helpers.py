@@ -1,6 +1,7 @@
 """Data to test with, and ways to look at batches."""
 
 import gzip
+import inspect
 import itertools
 import json
 import os
@@ -12,12 +13,31 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
 
 from muon_optax.data import Recipe, RetryPolicy, Source
 
 QUICK = RetryPolicy(max_retries=3, initial_delay=0.001, max_delay=0.004, timeout=5)
 EOS, MASK = 256, 257
 ROOT = Path(__file__).parents[2]
+
+
+def given_few(*strategies):
+    """Hypothesis's `given` for a costly test: 8 examples, and 100 in its long form."""
+
+    def decorate(test):
+        @pytest.mark.parametrize("examples", [8, pytest.param(100, marks=pytest.mark.long)])
+        def both(examples, **fixtures):
+            settings(max_examples=examples)(given(*strategies)(test))(**fixtures)
+
+        others = list(inspect.signature(test).parameters.values())[: -len(strategies)]
+        both.__signature__ = inspect.Signature(
+            [inspect.signature(both).parameters["examples"], *others]
+        )
+        return both
+
+    return decorate
 
 
 def documents(count, seed=0, longest=60):

@@ -25,6 +25,7 @@ BAD = {
     "csv": [b"1,a,b", b'1,"open', b'1,"a"b', b"1,\xff", b"1," + LONG, b"1"],
     "tsv": [b"1\ta\tb", b'1\t"Hi," he said', b"1\ta\0b"],
 }
+BAD["jsonl"] += [b'"text": "lost its brace"}', b"[INFO] from a log", b"2024-01-01 from a log"]
 BAD["json"] = BAD["jsonl"]
 
 
@@ -80,9 +81,10 @@ def test_readers_get_every_good_row_once_and_count_every_bad_one_once(
     tmp_path_factory, kind, spoiled, readers, data
 ):
     # Two stray quotes would close each other, and a bad line would mend a JSON value left open.
-    kinds = st.sampled_from(
-        [bad for bad in BAD[kind] if bad not in (b'1,"open', b'{"text": ', b"17")]
-    )
+    # In `.json`, a line that starts no object goes with the bad row before it.
+    unfit = (b'1,"open', b'{"text": ', b"17")
+    fit = [x for x in BAD[kind] if x not in unfit and (kind != "json" or x.startswith(b"{"))]
+    kinds = st.sampled_from(fit)
     lines = [data.draw(kinds) if bad else f"row {i}" for i, bad in enumerate(spoiled)]
     path = save(tmp_path_factory.mktemp("bad") / f"a.{kind}", lines)
     parts = [
@@ -108,6 +110,12 @@ def test_no_budget_covers_damage_that_hides_where_the_next_row_is(tmp_path):
     (tmp_path / "a.json").write_text('[{"text": "a"}, {"text": b},\n{"text": "c"}]')
     with pytest.raises(DataError, match="line 1: invalid JSON"):
         list(HFStream(tmp_path / "a.json", max_bad_rows=9))
+
+
+def test_a_row_that_is_left_open_is_logged_with_its_own_line(tmp_path, caplog):
+    path = save(tmp_path / "a.json", ["a", b'{"text": "x"', "b"])
+    assert texts_of(HFStream(path, max_bad_rows=1)) == ["a", "b"]
+    assert "The row begins on line 2" in caplog.text
 
 
 def test_a_stray_line_before_a_list_costs_none_of_its_rows(tmp_path):

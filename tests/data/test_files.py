@@ -70,7 +70,8 @@ def test_rows_agree_with_the_datasets_client_on_the_hub_and_in_a_clone(hub):
         (hub.root / repo / "README.md").write_text(CONFIGS if "configs" in repo else "# A card")
         hub.commit(repo)
     hub.page_size = 2
-    truth = output_of(python(WITH_DATASETS, json.dumps(CASES), env=hub.environment()))
+    env = hub.environment() | {"USE_TORCH": "0", "USE_JAX": "0"}  # They take seconds to import.
+    truth = output_of(python(WITH_DATASETS, json.dumps(CASES), env=env))
     for (repo, config, options), expected in zip(CASES, truth, strict=True):
         assert expected
         assert list(HFStream(repo, config, retry=QUICK, **options)) == expected, (repo, options)
@@ -134,6 +135,8 @@ def test_files_that_no_split_has_are_reported(tmp_path, caplog):
         (["data.txt"], ["LICENSE.txt", "README.txt", "sub/License.TXT"], ["README.md"]),
         (["a.jsonl", "b.jsonl"], ["ids.txt", "training_args.bin"], []),
         (["training plan.txt"], ["blood test.txt", "notes.txt"], []),
+        (["training plan.txt"], ["blood_test_2020.txt"], []),
+        (["data.txt"], ["COPYING.LESSER.txt", "MIT-LICENSE.txt"], []),
         (["train_1.txt"], ["blood_test.txt"], ["test.txt", "c4-validation.01.txt"]),
         (["a/LICENSE.txt", "b/LICENSE.txt"], [], []),
         (["data/train-sft-00000-of-00001.txt"], [], []),

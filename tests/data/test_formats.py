@@ -19,7 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from muon_optax.data import DataError, FileFormat, HFStream
-from muon_optax.data.formats import compression, decoding, parquet
+from muon_optax.data.formats import arrow, compression, decoding, parquet
 from tests.data.helpers import documents, texts_of
 
 TEXTS = ["naïve café", 'a "b", c; d|e', "NA", "007", " 中文 🙂\u2028same\x0cline "]
@@ -104,6 +104,8 @@ PACKED = {
     ".zstd": with_long_window,
     ".gzip": bytes,  # Unpacked by a browser, or Parquet with compressed pages.
 }
+# The LZMA SDK states the size, which xz leaves open.
+SIZED_LZMA = PACKED[".lzma"](b"a\nb\n").replace(b"\xff" * 8, (4).to_bytes(8, "little"), 1)
 BINARY = {
     "a.parquet": as_table(ROWS),
     "stream.arrow": as_arrow(ROWS, pa.ipc.new_stream),
@@ -220,19 +222,36 @@ def test_a_column_that_is_not_wanted_does_no_harm(stream, monkeypatch, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "save"), [("a.jsonl", as_jsonl), ("a.json", json.dumps), ("a.csv", as_csv)]
+    ("name", "save"),
+    [
+        ("a.txt", lambda rows: "\n".join(texts_of(rows))),
+        ("a.jsonl", as_jsonl),
+        ("a.json", json.dumps),
+        ("lines.json", as_jsonl),
+        ("a.csv", as_csv),
+        ("a.parquet", as_table),
+    ],
 )
-def test_a_paused_reader_holds_no_copy_of_a_long_row(stream, small_requests, name, save):
+def test_a_paused_reader_holds_no_copy_of_a_long_row(stream, monkeypatch, name, save):
+    monkeypatch.setattr(compression, "FETCH_BYTES", 2**15)
+    monkeypatch.setattr(compression, "BLOCK_BYTES", 2**15)
     size = 2**21 - 999
     rows = iter(stream(name, save([{"text": "x" * size}] * 2)))
     tracemalloc.start()
     try:
-        row = next(rows)
+        assert len(next(rows)["text"]) == size
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert len(row["text"]) == size
-    assert held < (2.2 if name == "a.json" else 1.2) * size  # A list is read ahead, by doubling.
+    assert held < (0.4 if name.endswith(".json") else 0.2) * size  # It reads a quarter ahead.
+
+
+def test_a_slice_of_views_is_measured_by_its_own_rows():
+    """Or else each row is sliced alone, in time that grows with the batch."""
+    text, texts = pa.string_view(), ["x" * 99, None, "y" * 20, "z"]
+    chats = pa.array([[{"content": t}] for t in texts], pa.list_(pa.struct({"content": text})))
+    batch = pa.record_batch({"text": pa.array(texts, text), "messages": chats})
+    assert [arrow.most_bytes(batch.slice(at, 2)) for at in (0, 2, 4)] == [198, 42, 0]
 
 
 def test_paused_readers_hold_no_large_parquet_pages(stream):
@@ -291,6 +310,8 @@ def test_all_columns_come_as_they_are_by_default(stream):
         ("a.csv", 'id,text\n1,"a\n2,b"', {}, ["a\n2,b"]),
         ("a.csv", "text\nText\n", {}, ["Text"]),
         ("a.csv", "id,text\nid,a\nsep=;,b\n", {}, ["a", "b"]),
+        ("a.json", '"a" "b"\n["c", "d"]\n[]\n"e"', {}, list("abcde")),
+        ("a.txt.lzma", SIZED_LZMA, {}, ["a", "b"]),
         ("a.json", "[]", {}, []),
         ("a.csv", "", {}, []),
     ],
@@ -334,6 +355,8 @@ LONG = "\n".join(documents(3000)).encode()
         ("a.txt.bz2", bz2.compress(b"a\n") + bz2.compress(b"b\n")[1:], "is damaged"),
         ("a.txt.bz2", bz2.compress(b"a\n")[:-4], "is damaged"),
         ("a.txt.lz4", PACKED[".lz4"](LONG)[:-999], "is damaged"),
+        ("a.txt.lz4", b"\x02!L\x18\x05\0\0\0@a\nb\n", "packed by `lz4 -l`.*Unpack it"),
+        ("a.txt", b"7z\xbc\xaf'\x1c\0\4", "packed by `7z`"),
         ("a.txt.zip", zipped(LONG)[:-999], "is damaged"),
         ("a.txt.zip", zipped(b"a", ["one", "two"]), "it holds one, two"),
         ("a.txt", b"a\nb\0c\n", "line 2: it holds a NUL byte.*format.encoding"),

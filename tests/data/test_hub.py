@@ -78,7 +78,7 @@ def test_a_drip_times_out(hub, kind):
     publish(hub, ".txt", shards=1, rows=200)
     hub.faults.append(Fault(kind, ALWAYS))
     with pytest.raises(OutageError, match=r"2 attempts: .*(dripped|Timeout)"):
-        HFStream("org/set", retry=RetryPolicy(1, 0.001, timeout=0.2)).peek()
+        HFStream("org/set", retry=RetryPolicy(1, 0.001, timeout=0.1)).peek()
 
 
 def test_a_partly_received_body_is_kept(hub):
@@ -203,11 +203,13 @@ def test_urls_name_a_revision_and_files(hub):
         assert texts_of(HFStream(page)) == texts[1:2]
 
 
-def test_64_hosts_with_no_shared_cache_start_within_the_limits(tmp_path):
-    counts = pod.start(tmp_path, hosts=64, files=128, page_size=100)
+@pytest.mark.parametrize("hosts", [8, pytest.param(64, marks=pytest.mark.long)])
+def test_64_hosts_with_no_shared_cache_start_within_the_limits(tmp_path, hosts):
+    """Hosts share nothing, so in the short form an eighth of them get an eighth of the limits."""
+    counts = pod.start(tmp_path, hosts=hosts, files=128, page_size=100)
     assert "limited" not in counts
-    assert counts["api"] <= pod.LIMITS["api"]
-    assert counts["resolvers"] <= pod.LIMITS["resolvers"]
+    assert counts["api"] <= pod.LIMITS["api"] * hosts / 64
+    assert counts["resolvers"] <= pod.LIMITS["resolvers"] * hosts / 64
 
 
 @pytest.mark.long

@@ -1,5 +1,6 @@
 """What only real processes can show: exits, and several hosts."""
 
+import json
 import socket
 import time
 
@@ -29,13 +30,14 @@ assert not {"datasets", "torch", "flax"} & sys.modules.keys()
 sys.stdin.read()
 """
 
-ONE_OF_TWO_HOSTS = """
-import json, sys
+TWO_HOSTS = """
+import json, os, sys
 import jax, numpy as np
 from muon_optax.data import *
 from tests.data.helpers import recipe, take
 
-rank, address = int(sys.argv[1]), sys.argv[2]
+child, address = os.fork(), sys.argv[1]  # Before JAX starts, so that the imports are paid once.
+rank = int(child == 0)
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_cpu_collectives_implementation", "gloo")
 jax.distributed.initialize(
@@ -46,7 +48,7 @@ out = {"runs": []}
 # Each host holds one run of rows, two runs, or all of them.
 for axes in (("host", "local"), ("local", "host"), "local"):
     sharding = jax.NamedSharding(mesh, jax.P(axes))
-    batches = iter(token_batches(recipe(sys.argv[3]), batch_size=8, seq_len=16, sharding=sharding))
+    batches = iter(token_batches(recipe(sys.argv[2]), batch_size=8, seq_len=16, sharding=sharding))
     whole = jax.jit(lambda x: x, out_shardings=jax.NamedSharding(mesh, jax.P()))
     seen = [np.asarray(whole(batch["inputs"])).tolist() for batch in take(batches, 5)]
     out["runs"].append([seen, batches.get_state()])
@@ -55,7 +57,11 @@ loader = HFDataLoader([{}] * 12, batch_size=4, rank=rank, world_size=2)
 solved = next(loader)["dataset_index"]
 loader.exclude_on_all_hosts(solved[: rank + 1])
 loader.exclude_on_all_hosts([])
-print(json.dumps(out | {"loader": loader.state_dict()}))
+with open(f"{sys.argv[2]}/.{rank}", "w") as file:
+    json.dump(out | {"loader": loader.state_dict()}, file)
+jax.distributed.shutdown()
+if child:
+    print(os.waitpid(child, 0)[1])
 """
 
 
@@ -80,11 +86,8 @@ def test_two_hosts_make_the_global_batches_of_one_and_share_their_exclusions(tmp
     write_shards(tmp_path, ".jsonl", shards=3, rows=100)
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    processes = [python(ONE_OF_TWO_HOSTS, rank, address, tmp_path) for rank in range(2)]
-    try:
-        first, second = map(output_of, processes)
-    finally:
-        processes[1].kill()
+    assert output_of(python(TWO_HOSTS, address, tmp_path)) == 0
+    first, second = (json.loads((tmp_path / f".{rank}").read_text()) for rank in range(2))
 
     alone = iter(token_batches(recipe(tmp_path), **SHAPE))
     expected = joined(take(alone, 5))["inputs"]

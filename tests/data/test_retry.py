@@ -15,7 +15,7 @@ from tests.fake_hub import Fault
 
 SUFFIXES = [".parquet", ".jsonl.gz", ".txt.gz"]
 KINDS = (408, 429, 500, 503, "reset", "stall", "truncate", "short", "ignore_range")
-IMPATIENT = RetryPolicy(max_retries=8, initial_delay=0.001, max_delay=0.004, timeout=0.3)
+IMPATIENT = RetryPolicy(max_retries=8, initial_delay=0.001, max_delay=0.004, timeout=0.1)
 
 
 class Clock(threading.Event):
@@ -61,13 +61,13 @@ def test_a_server_may_ask_for_more_than_the_cap():
 @pytest.mark.parametrize("as_date", [False, True])
 def test_retry_after_is_waited_for_and_logged(hub, caplog, as_date):
     texts = publish(hub, ".txt.gz")
-    stream = HFStream("org/set", retry=QUICK)
-    stream.peek()
-    until = int(time.time()) + 2 if as_date else time.time() + 1
-    hub.faults.append(Fault(429, retry_after=email.utils.formatdate(until) if as_date else 1))
-    assert texts_of(stream) == texts
-    assert time.time() >= until
-    line = r"org/set/data/train-00.txt.gz: HTTP 429 .*. Retry 1 of 3 in \d.\d s"
+    rows, until = iter(HFStream("org/set", retry=QUICK)), int(time.time()) + 99
+    rows._stop = clock = Clock()
+    hub.faults.append(Fault(429, retry_after=email.utils.formatdate(until) if as_date else 99))
+    assert texts_of(rows) == texts
+    (wait,) = clock.waits
+    assert until - time.time() <= wait <= 99
+    line = rf"org/set/data/train-00.txt.gz: HTTP 429 .*. Retry 1 of 3 in {wait:.1f} s"
     assert re.search(line, caplog.text)
 
 

@@ -112,6 +112,23 @@ def test_an_outage_loses_nothing_and_a_changed_file_is_an_error(server, bucket, 
         list(stream)
 
 
+@pytest.mark.parametrize("scheme", ["http"])
+def test_without_an_etag_the_date_tells_that_a_file_changed(bucket, small_requests, monkeypatch):
+    def dated(self, data, sha, file=BucketHandler.file):
+        status, body, headers = file(self, data, sha)
+        headers["Last-Modified"] = headers.pop("ETag")
+        return status, body, headers
+
+    monkeypatch.setattr(BucketHandler, "file", dated)
+    folder, url = bucket
+    texts = write_shards(folder, ".txt", shards=1, rows=200)
+    rows = iter(HFStream(f"{url}/train-00.txt", retry=QUICK))
+    next(rows)
+    write(folder / "train-00.txt", texts[::-1])
+    with pytest.raises(DataError, match=r"train-00\.txt.* changed"):
+        list(rows)
+
+
 @pytest.mark.parametrize("scheme", ["s3"])
 def test_a_folder_that_fails_to_list_and_a_drip_are_retried(server, bucket):
     folder, url = bucket

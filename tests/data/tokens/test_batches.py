@@ -26,6 +26,7 @@ from tests.data.helpers import (
     MASK,
     assert_same,
     documents,
+    given_few,
     joined,
     recipe,
     take,
@@ -72,7 +73,7 @@ def test_packing_drops_no_token(tmp_path_factory, texts, seq_len, batch_size):
     assert unpack(list(evaluation(path, batch_size=batch_size, seq_len=seq_len))) == texts
 
 
-@given(LINES, st.integers(1, 12), st.integers(0, 60), st.sampled_from([1, 2]), st.booleans())
+@given_few(LINES, st.integers(1, 12), st.integers(0, 60), st.sampled_from([1, 2]), st.booleans())
 def test_a_state_from_any_batch_resumes_with_the_next(
     tmp_path_factory, texts, seq_len, window, readers, evaluating
 ):

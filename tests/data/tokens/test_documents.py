@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from muon_optax.data import DataError, Recipe, Source, StateError, load_tokenizer, token_batches
-from muon_optax.data.formats import compression, long_rows
+from muon_optax.data.formats import columns, compression, long_rows
 from muon_optax.data.tokens import documents, long_text
 from tests.data.helpers import EOS, assert_same, joined, recipe, take, through_json, unpack, write
 from tests.data.tokens.helpers import NumberTokenizer, save_rows, scored, segments
@@ -52,8 +52,17 @@ def test_a_chat_may_be_json_in_a_csv_or_lie_in_any_column(tmp_path, source, chat
     expected = list(everything(source([{"messages": CHAT}]), chatml))
     cell = json.dumps(CHAT).replace('"', '""')
     (tmp_path / "b.csv").write_text(f'Messages\n"{cell}"\n')
-    assert_same(list(everything(Source(tmp_path / "b.csv"), chatml)), expected)
+    for column in (None, "messages"):
+        assert_same(list(everything(Source(tmp_path / "b.csv", column=column), chatml)), expected)
     assert_same(list(everything(source([{"talk": CHAT}], column="talk"), chatml)), expected)
+
+
+def test_lists_that_were_saved_as_strings_are_not_text(tmp_path, source):
+    (tmp_path / "b.csv").write_text('input_ids,labels\n"[5, 6, 7]","[-100, 6, 7]"\n"[8]",\n')
+    (batch,) = everything(Source(tmp_path / "b.csv"))
+    assert scored(batch) == [6, 7, 8, EOS]
+    for column, text in [("tokens", "[1] the cat"), ("messages", "[Sticker] Hi")]:
+        assert unpack(list(everything(source([{column: text}], column=column)))) == [text]
 
 
 def test_a_completion_is_scored_and_its_prompt_is_not(source, chatml):
@@ -112,6 +121,7 @@ def test_padding_that_attention_mask_marks_is_left_out(source):
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, {}, "not shifted"),
         ({"input_ids": [1, 2, 3], "labels": [-100]}, {}, "each of the labels"),
         ({"input_ids": [1, 2], "attention_mask": [0]}, {}, "1 entries for 2 ids"),
+        ({"input_ids": "[1 2 ... 9]"}, {}, "must hold a list"),
         ({"prompt": None, "completion": "a"}, {}, "must both be text"),
         ({"messages": "Hello"}, {}, "must hold a list"),
         ({"messages": [{"from": "human", "value": "Hi"}]}, {}, "needs a 'role'"),
@@ -131,6 +141,8 @@ def test_columns_that_are_passed_over_are_reported(source, caplog):
     assert 'set column="messages"' in caplog.text
     list(everything(source([{"input_ids": [1, 2], "labels": [3]}])))
     assert "labels are not its ids" in caplog.text
+    list(everything(source([{"input_ids": [1, 2], "completion_mask": [0, 1]}])))
+    assert "'completion_mask' is not used" in caplog.text
 
 
 @given(st.lists(st.integers(1, 14), min_size=1, max_size=30), st.sampled_from([0, 40, 400]))
@@ -255,12 +267,13 @@ def test_a_long_text_has_the_same_tokens_in_pieces(model_tokenizer, short_pieces
 @pytest.mark.parametrize(
     ("row", "count", "readers", "most"),
     [
-        ({"input_ids": [257] * 4096}, 1100, 1, 30e6),  # A thousand take 130 MB as lists.
+        ({"input_ids": [257] * 512}, 1100, 1, 3.75e6),  # A thousand take 16 MB as lists.
         ({"text": "the user " * 2**20}, 1, 8, 70e6),  # Eight take 75 MB, and their tokens 680.
     ],
     ids=["rows of ids", "long texts"],
 )
 def test_memory_is_bounded_in_bytes(tmp_path, monkeypatch, row, count, readers, most):
+    monkeypatch.setattr(columns, "_SCHEMA_LENGTH", 2**17)
     monkeypatch.setattr(compression, "FETCH_BYTES", 2**18)
     monkeypatch.setattr(long_rows, "LONG_ROW", 2**18)
     (tmp_path / "0.jsonl").write_text(f"{json.dumps(row)}\n" * count)

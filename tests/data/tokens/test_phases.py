@@ -6,11 +6,10 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from muon_optax.data import Source, StateError, merge_states, token_batches
-from tests.data.helpers import assert_same, joined, recipe, take, through_json, write
+from tests.data.helpers import assert_same, given_few, joined, recipe, take, through_json, write
 from tests.data.tokens.helpers import NumberTokenizer, numbered, scored
 from tests.data.tokens.test_stored_states import BATCHES, CORPUS, FIXTURES
 
@@ -39,8 +38,7 @@ def iterator(data, **options):
 
 
 @pytest.mark.parametrize("kind", ["text", "shard"])
-@settings(max_examples=25)
-@given(st.lists(PHASE, min_size=2, max_size=4), st.integers(0, 9))
+@given_few(st.lists(PHASE, min_size=2, max_size=4), st.integers(0, 9))
 def test_over_any_phases_an_epoch_has_each_token_once(tmp_path_factory, kind, phases, seed):
     """Tokens are numbered, so one that was lost or repeated shows in the counts."""
     documents = numbered(140, seed)

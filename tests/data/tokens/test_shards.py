@@ -1,6 +1,7 @@
 """Token shards, written here as their own tools write them, against the same documents as rows."""
 
 import gzip
+import itertools
 import json
 import struct
 
@@ -8,8 +9,6 @@ import fsspec
 import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
-from hypothesis import given
-from hypothesis import strategies as st
 
 from muon_optax.data import DataError, FileFormat, HFStream, Recipe, Source, token_batches
 from muon_optax.data.formats import compression, megatron
@@ -77,6 +76,10 @@ LAYOUTS = {
     "big-endian npy": (lambda d: {"a.npy": flat(d, ">u2")}, {}),
     "npy with no header": (lambda d: {"a.npy": flat(d).tobytes()}, {}),
     "Megatron": (lambda d: indexed([[*ids, 0] for ids in d]), {}),
+    "Megatron, compressed": (
+        lambda d: {f"{name.upper()}.gz": gzip.compress(x) for name, x in indexed(d).items()},
+        {},
+    ),
     "Megatron, no ends": (lambda d: indexed(d, "<i4", 4, sentence=3), {}),
     "records of tokens": (
         lambda d: {"a.array_record": [np.array(ids, "<u2").tobytes() for ids in d]},
@@ -141,31 +144,38 @@ def short_spans(monkeypatch):
     monkeypatch.setattr(megatron, "_BLOCK", 7)
 
 
+@pytest.fixture(scope="module")
+def as_rows(tmp_path_factory):
+    """Tokenizers, each with the batches that it makes of the documents as JSON Lines."""
+    path = tmp_path_factory.mktemp("rows") / "a.jsonl"
+    rows = Source(save_rows(path, [{"input_ids": ids} for ids in DOCUMENTS]))
+    return [(t, everything(rows, t)) for t in (NumberTokenizer(), NumberTokenizer(2**17, 1))]
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_shard_gives_the_batches_of_its_documents(tmp_path, short_spans, layout):
+def test_a_shard_gives_the_batches_of_its_documents(tmp_path, as_rows, short_spans, layout):
     make, options = LAYOUTS[layout]
     source = save(tmp_path / "shards", make(DOCUMENTS), **options)
-    rows = Source(save_rows(tmp_path / "a.jsonl", [{"input_ids": ids} for ids in DOCUMENTS]))
-    for tokenizer in (NumberTokenizer(), NumberTokenizer(2**17, start_id=1)):
-        assert_same(everything(source, tokenizer), everything(rows, tokenizer))
+    for tokenizer, expected in as_rows:
+        assert_same(everything(source, tokenizer), expected)
     url = f"memory://{tmp_path}"
     for path in (tmp_path / "shards").iterdir():
         fsspec.filesystem("memory").pipe(f"{tmp_path}/{path.name}", path.read_bytes())
-    assert_same(everything(Source(url, format=source.format)), everything(rows))
+    assert_same(everything(Source(url, format=source.format)), as_rows[0][1])
     assert sorted(first_epoch(recipe(source), 4)) == sorted(flat(DOCUMENTS))
 
 
 @pytest.mark.parametrize("layout", ["nanoGPT", "Megatron, no ends"])
-def test_readers_and_the_holdout_part_any_file_exactly(tmp_path_factory, short_spans, layout):
-    @given(st.integers(0, 99), st.sampled_from([3, 30, 400]), st.sampled_from([1, 3, 4]))
-    def check(seed, longest, readers):
-        documents = numbered(2400 // longest, seed, longest)
+@pytest.mark.parametrize("seeds", [[0], pytest.param(range(1, 12), marks=pytest.mark.long)])
+def test_readers_and_the_holdout_part_any_file_exactly(
+    tmp_path_factory, short_spans, layout, seeds
+):
+    for seed, longest, readers in itertools.product(seeds, [3, 30, 400], [1, 3, 4]):
+        documents = numbered(2400 // longest, 5 * seed + readers, longest)
         source = save(tmp_path_factory.mktemp("shards"), LAYOUTS[layout][0](documents))
         data = recipe(source, holdout=0.2, readers=readers, shuffle_window=200)
         held = [x for b in batches_of(data, evaluation=True, seq_len=64) for x in scored(b)]
         assert sorted(held + first_epoch(data, readers)) == sorted(flat(documents))
-
-    check()
 
 
 def test_the_holdout_has_its_share_and_a_documents_copies(tmp_path):
@@ -231,6 +241,12 @@ def test_packed_rows_of_an_array_or_a_flat_file_stay_whole(tmp_path, width):
         save(tmp_path, {name: content})
         source = Source(tmp_path / name, format=FileFormat(row_length=length), packing="rows")
         np.testing.assert_equal(joined(everything(source))["targets"], rows[:, -8:])
+
+
+def test_the_budget_covers_a_first_record_too(tmp_path):
+    array_record(tmp_path / "a.array_record", [b"{", b'{"text": "a"}'])
+    rows = HFStream(tmp_path, format=FileFormat(records="json"), max_bad_rows=1)
+    assert list(rows) == [{"text": "a"}]
 
 
 def test_the_usual_folders_have_their_splits_and_shards_are_rows_too(tmp_path):

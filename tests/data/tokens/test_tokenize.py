@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+import shutil
 import signal
 import struct
 import zlib
+from unittest import mock
 
 import filelock
 import numpy as np
@@ -12,7 +14,7 @@ import pytest
 
 from muon_optax.cli import main
 from muon_optax.data import load_tokenizer, token_batches
-from muon_optax.data.tokens import writer
+from muon_optax.data.tokens import shard_files, writer
 from muon_optax.train import load_config
 from tests.data.helpers import documents, python, write
 from tests.data.tokens.helpers import save_rows, segments
@@ -119,11 +121,29 @@ main(["tokenize", *sys.argv[1:], "--shard-tokens", "1500", "--threads", "3"])
 """
 
 
-def test_after_a_kill_it_goes_on_and_writes_the_same_files(tmp_path, monkeypatch):
+def kill(tmp_path, *args):
+    killed = python(KILLED, *args, "--out", tmp_path / "out")
+    assert (killed.communicate(timeout=180), killed.returncode)[1] == -signal.SIGKILL
+
+
+def copy_in_mid_run(tmp_path, *args):
+    """What is on disk at that moment is what a kill would leave."""
+    publish = shard_files._publish
+
+    def copying(path):
+        if str(path).endswith("train-0/00003.bin"):
+            shutil.copytree(tmp_path / "going on", tmp_path / "out")
+        publish(path)
+
+    with mock.patch.object(shard_files, "_publish", copying):
+        assert tokenize(*args, "--threads", 3, out="going on") == 0
+
+
+@pytest.mark.parametrize("stop", [copy_in_mid_run, pytest.param(kill, marks=pytest.mark.long)])
+def test_after_a_kill_it_goes_on_and_writes_the_same_files(tmp_path, monkeypatch, stop):
     data = write(tmp_path / "a.jsonl.gz", documents(300))
     options = ["--set", "holdout=0.1"]
-    killed = python(KILLED, data, *options, "--out", tmp_path / "out")
-    assert (killed.communicate(timeout=180), killed.returncode)[1] == -signal.SIGKILL
+    stop(tmp_path, data, *options)
     assert not (tmp_path / "out/recipe.toml").exists()
     kept = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/train-0/*.bin")}
     assert tokenize(data, *options) == tokenize(data, *options, "--threads", 1, out="whole") == 0
