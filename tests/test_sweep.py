@@ -54,7 +54,7 @@ def test_the_published_runs_are_whole_and_give_the_documented_steps(tmp_path, mo
     main(["--log", log, "--large", "--plot", str(tmp_path / "plot.png")])
     page = (ROOT / "docs/fewer-steps.md").read_text(encoding="utf-8").replace("`", "")
     rows = [line for line in capsys.readouterr().out.splitlines() if "% |" in line]
-    assert len(rows) == 5
+    assert len(rows) == 6
     assert all(row.partition("%")[0] in page for row in rows)
     tuned = protocol.tuned_muon(Log(Path(log), {}))
     assert fast(protocol.SHORT).numbers() == pytest.approx(tuned.numbers(), rel=0.03)

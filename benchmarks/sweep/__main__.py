@@ -35,13 +35,18 @@ def main(arguments: list[str] | None = None) -> None:
     contenders = {
         protocol.ADAMW: protocol.tuned_adamw(log),
         protocol.OPTAX: protocol.tuned_optax(log),
+        protocol.POLAR: protocol.tuned_optax(log)._replace(optimizer="optax_polar"),
         protocol.FAST: fast(protocol.SHORT),
     }
     changes, curves = protocol.rules(log), protocol.on_the_default_model(log)
     print(*(f"{name}: {s.changed()}" for name, s in contenders.items()), sep="\n")
-    print("\nChanges to the tuned Muon, and what each adds to the proxy's loss, by seed:")
-    for name, differences in changes.items():
-        print(f"  {name}:", ", ".join(f"{x:+.3f}" for x in differences))
+    for title, rows in {
+        "Changes to the tuned Muon, and what each adds to the proxy's loss": changes,
+        "With only a rate tuned, the loss less AdamW's after as many steps": protocol.untuned(log),
+    }.items():
+        print(f"\n{title}, by seed:")
+        for name, differences in rows.items():
+            print(f"  {name}:", ", ".join(f"{x:+.3f}" for x in differences))
     seconds = log.trainer("default").seconds_a_step(contenders) if args.time else None
     print(f"\nThe default model\n\n{report.table(curves, seconds)}")
     panels = {"0.9 M parameters, bytes of Python": curves}

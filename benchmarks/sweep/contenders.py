@@ -1,5 +1,6 @@
 """The optimizers that the sweep compares, as functions of their settings."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import optax
 
 import muon_optax as mx
 from benchmarks.sweep import candidates
+from muon_optax.linalg.newton_schulz import schedule
 from muon_optax.models import Transformer
 
 
@@ -115,7 +117,9 @@ def ours(model: Transformer, s: Settings, now: Any) -> optax.GradientTransformat
     return candidates.muown(tx, s.gain_rate * now) if s.muown else tx
 
 
-def optax_tuned(model: Transformer, s: Settings, now: Any) -> optax.GradientTransformation:
+def optax_tuned(
+    model: Transformer, s: Settings, now: Any, **options: Any
+) -> optax.GradientTransformation:
     """Optax's Muon on the hidden matrices, with a global clip and every number free."""
     axes = optax.contrib.MuonDimensionNumbers(-2, -1)
     muon = optax.contrib.muon(
@@ -127,6 +131,7 @@ def optax_tuned(model: Transformer, s: Settings, now: Any) -> optax.GradientTran
         muon_weight_dimension_numbers=lambda params: jax.tree.map(
             lambda x: axes if candidates.is_hidden(x) else None, params
         ),
+        **options,
     )
     # Its own decay has no mask for Adam's leaves. Its updates are negated already.
     mask = mx.decay_mask(mx.layout_of(model))
@@ -134,4 +139,21 @@ def optax_tuned(model: Transformer, s: Settings, now: Any) -> optax.GradientTran
     return optax.chain(optax.clip_by_global_norm(1.0), muon, decay, _rates(s, now, s.rate * now))
 
 
-OPTIMIZERS = {"adamw": adamw, "ours": ours, "optax": optax_tuned}
+def optax_defaults(model: Transformer, s: Settings, now: Any) -> optax.GradientTransformation:
+    """With only a rate, and its own routes as they would be if the layers were not stacked."""
+
+    def axes(path: Any, x: jax.Array) -> Any:
+        is_matrix = x.ndim == (3 if path[0].key == "blocks" else 2)
+        return optax.contrib.MuonDimensionNumbers(-2, -1) if is_matrix else None
+
+    routes = functools.partial(jax.tree.map_with_path, axes)
+    return optax.contrib.muon(s.rate * now, muon_weight_dimension_numbers=routes)
+
+
+OPTIMIZERS = {
+    "adamw": adamw,
+    "ours": ours,
+    "optax": optax_tuned,
+    "optax_polar": functools.partial(optax_tuned, ns_coeffs=schedule(mx.NewtonSchulz()).triples),
+    "optax_defaults": optax_defaults,
+}

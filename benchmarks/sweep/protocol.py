@@ -10,7 +10,9 @@ from benchmarks.sweep.search import RATES, along_rates, bracket, descend, scaled
 STEPS = 300  # AdamW's. Its loss after them is the target.
 SHORT = 156  # The length at which the others are tuned.
 HELD_BACK = (101, 102)
-ADAMW, FAST, OPTAX = "AdamW", "mx.fast_muon", "Optax's Muon"
+ADAMW, FAST, OPTAX, POLAR = "AdamW", "mx.fast_muon", "Optax's Muon", "Optax, Polar Express"
+# Each at the best of five single rates, and otherwise at its defaults.
+UNTUNED = {"mx.muon": Settings("ours", 0.01), "Optax's Muon": Settings("optax_defaults", 0.02)}
 
 
 class Curve(NamedTuple):
@@ -24,7 +26,7 @@ def tuned_adamw(log: Log) -> Settings:
     """Every number from the proxy, and then the hidden rate from the default model."""
     start = Settings("adamw", 0.005, 0.04, 0.01, 0.02, b1=0.8, warmup=0.2)
     best = tune(lambda s: log.loss("proxy", s, STEPS), start, 30)
-    rates = [scaled(best, factor, "rate") for factor in (1, 0.5, 2**-0.5)]
+    rates = [scaled(best, factor, "rate") for factor in (1, 0.5, 2**-0.5, 2**0.5)]
     return min(rates, key=lambda s: log.loss("default", s, STEPS))
 
 
@@ -85,14 +87,31 @@ def tuned_optax(log: Log) -> Settings:
 def on_the_default_model(log: Log) -> dict[str, list[Curve]]:
     """A curve for each contender and held-back seed."""
     adamw, optax = tuned_adamw(log), tuned_optax(log)
-    curves: dict[str, list[Curve]] = {ADAMW: [], OPTAX: [], FAST: []}
+    rivals = {
+        OPTAX: (lambda _: optax, SHORT),
+        POLAR: (lambda _: optax._replace(optimizer="optax_polar"), SHORT),
+        FAST: (fast, 144),
+    }
+    curves: dict[str, list[Curve]] = {name: [] for name in (ADAMW, *rivals)}
     for seed in HELD_BACK:
         target = log.loss("default", adamw, STEPS, seed)
         curves[ADAMW].append(Curve({STEPS: target}, target))
-        for name, settings, start in ((OPTAX, lambda _: optax, SHORT), (FAST, fast, 144)):
+        for name, (settings, start) in rivals.items():
             losses = bracket(_by_length(log, "default", settings, seed), start, target)
             curves[name].append(Curve(losses, target))
     return curves
+
+
+def untuned(log: Log) -> dict[str, list[float]]:
+    """By how much each ends above the tuned AdamW after as many steps, by held-back seed."""
+    adamw = tuned_adamw(log)
+    return {
+        name: [
+            log.loss("default", settings, STEPS, seed) - log.loss("default", adamw, STEPS, seed)
+            for seed in HELD_BACK
+        ]
+        for name, settings in UNTUNED.items()
+    }
 
 
 def on_the_large_model(log: Log) -> dict[str, list[Curve]]:
