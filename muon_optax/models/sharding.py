@@ -76,6 +76,15 @@ def dividing(size: int, *axes: str) -> Axes:
     return tuple(taken)
 
 
+def idle_axes() -> Axes:
+    """The mesh's axes of one device.
+
+    `on_each_device` sums an input's gradient over the axes that its spec leaves out. Over these
+    that only makes a copy, which naming them avoids.
+    """
+    return tuple(axis for axis, size in axis_sizes().items() if size == 1)
+
+
 def constrain(x: jax.Array, *axes: str | Axes | None) -> jax.Array:
     """Shards the leading axes of `x` over these axes of the mesh."""
     if not (sizes := axis_sizes()):

@@ -12,7 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from muon_optax.models.sharding import BATCH_AXES, Axes, constrain, dividing, on_each_device
+from muon_optax.models.sharding import (
+    BATCH_AXES,
+    Axes,
+    constrain,
+    dividing,
+    idle_axes,
+    on_each_device,
+)
 
 # Columns of logits at a time. Each chunk reads and writes the hidden states' gradient once, so
 # this is also its FLOPs a byte, which must be well above the few hundred that a TPU needs.
@@ -26,6 +33,7 @@ def look_up(table: jax.Array, tokens: jax.Array, dtype: Any) -> jax.Array:
     width = dividing(table.shape[1], "fsdp") if "fsdp" in rows else ()
 
     def local(table: jax.Array, tokens: jax.Array) -> jax.Array:
+        table, tokens = _not_before(table, tokens)
         # float32, because a common token's gradient is a sum of thousands of terms.
         table = table.astype(jnp.float32)
         if width:  # This device holds some columns of every row that its neighbours need.
@@ -38,9 +46,9 @@ def look_up(table: jax.Array, tokens: jax.Array, dtype: Any) -> jax.Array:
             x = jnp.take(table, tokens, axis=0).astype(dtype)
         return jax.lax.all_to_all(x, width, 0, 2, tiled=True) if width else x
 
-    return on_each_device(local, (P(vocabulary, width), P(rows, times)), P(rows, times))(
-        table, tokens
-    )
+    return on_each_device(
+        local, (P(vocabulary, width + idle_axes()), P(rows, times)), P(rows, times)
+    )(table, tokens)
 
 
 def all_logits(hidden: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -76,9 +84,14 @@ def softmax_terms(
 
     tokens = P(rows, times)
     logsumexps, hits = on_each_device(
-        local, (tokens, P(width, vocabulary), tokens), P(rows, times, vocabulary)
+        local, (tokens, P(width + idle_axes(), vocabulary), tokens), P(rows, times, vocabulary)
     )(hidden, kernel, targets)
     return jax.nn.logsumexp(logsumexps, axis=-1), hits.sum(-1)
+
+
+def _not_before(table: jax.Array, index: Any) -> tuple[jax.Array, jax.Array]:
+    """Or the compiler widens a whole bfloat16 table ahead of its loops, and keeps that copy."""
+    return jax.lax.optimization_barrier((table, index))
 
 
 def _logits(hidden: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -101,7 +114,7 @@ def _over_chunks(
     """Folds `step(carry, columns, first column)` over the kernel, gathering a chunk at a time."""
 
     def visit(carry: Any, first: Any, size: int) -> Any:
-        columns = jax.lax.dynamic_slice_in_dim(kernel, first, size, axis=1).astype(dtype)
+        columns = jax.lax.dynamic_slice_in_dim(*_not_before(kernel, first), size, 1).astype(dtype)
         if width:
             columns = jax.lax.all_gather(columns, width, tiled=True)
         return step(carry, columns, first)
