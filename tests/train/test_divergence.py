@@ -55,7 +55,7 @@ def test_checkpoints_of_a_streak_push_no_healthy_one_out(
     assert aside
 
     blow_up(None)
-    train(config)
+    train(project.config(tmp_path, {"checkpoint.keep": keep}))
     assert rows_of(tmp_path) == rows_of(finished)
     assert set(aside) < set(os.listdir(tmp_path / "checkpoints"))
 

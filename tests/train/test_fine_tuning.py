@@ -12,6 +12,8 @@ from muon_optax.models import merge_lora
 from muon_optax.models.transformer import flat_weights
 from muon_optax.train import TrainError, load_config, load_model, train
 from muon_optax.train.config.changes import FINE_TUNING_RATES
+from muon_optax.train.loop import Loop
+from muon_optax.train.state import by_path
 from muon_optax.train.storage.folder import run_path
 from muon_optax.train.storage.records import find_record
 from tests.train.helpers import column, contents, rewound, rows_of
@@ -66,7 +68,7 @@ def test_frozen_weights_keep_every_bit_and_have_no_state(project, finished, tmp_
 
 @pytest.mark.parametrize("source", ["run", "hugging face"])
 def test_lora_trains_only_its_adapters_and_a_later_run_gets_them_merged(
-    project, finished, tmp_path, source
+    project, finished, tmp_path, monkeypatch, source
 ):
     if source != "run":
         assert main(["export", str(finished), str(tmp_path / source)]) == 0
@@ -81,11 +83,16 @@ def test_lora_trains_only_its_adapters_and_a_later_run_gets_them_merged(
     if source == "run":
         return
 
-    settings = QUICK | {"init_from": str(out), "optimizer.learning_rate": 1e-12, "steps": 1}
-    train(project.config(tmp_path / "full", settings))
-    merged = flat_weights(merge_lora(load_model(out)[0]))
-    for path, weight in weights(tmp_path / "full").items():
-        np.testing.assert_allclose(weight, merged[path], atol=1e-7)
+    first, take_step = {}, Loop._take_step
+
+    def spy(loop, stop):
+        first.update({path: np.array(x) for path, x in by_path(loop.state.params).items()})
+        return take_step(loop, stop)
+
+    monkeypatch.setattr(Loop, "_take_step", spy)
+    train(project.config(tmp_path / "full", {"init_from": str(out)}), callbacks=[lambda _: True])
+    for path, weight in flat_weights(merge_lora(load_model(out)[0])).items():
+        np.testing.assert_allclose(first[path], weight, atol=1e-7)
     assert (tmp_path / "full/origin/config.json").exists()
 
 

@@ -7,12 +7,16 @@ import optax
 import pytest
 
 import muon_optax as mx
+from muon_optax.models import ModelConfig
 from muon_optax.train import TrainError, load_config
 from muon_optax.train.optimizer import make_layout, make_optimizer, make_schedule
-from tests.models.helpers import MHA, make_model, weights_of
+from tests.models.helpers import make_model, weights_of
 from tests.truth import error
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+# Its blocks have one shape, so that each optimizer compiles one iteration.
+SQUARE = ModelConfig(vocab_size=40, width=16, layers=2, heads=4, hidden=16)
 
 
 def rates(steps, **schedule):
@@ -65,7 +69,7 @@ def from_config(model, **options):
 
 
 def test_adamw_is_optax_adamw_after_clipping_every_gradient():
-    model = make_model(MHA)
+    model = make_model(SQUARE)
     params = weights_of(model)
     matrices = jax.tree.map_with_path(lambda path, _: path[-1].key == "kernel", params)
     adamw = optax.adamw(0.5, b2=0.95, eps=0.01, weight_decay=0.1, mask=matrices)
@@ -84,7 +88,7 @@ def test_adamw_is_optax_adamw_after_clipping_every_gradient():
     ],
 )
 def test_the_switches_reach_the_optimizer(options):
-    model = make_model(MHA)
+    model = make_model(SQUARE)
     params, layout = weights_of(model), mx.layout_of(model)
     iteration = mx.NewtonSchulz("jordan", 3, np.float32)
     expected = mx.muon(0.5, layout, weight_decay=0.1, newton_schulz=iteration, **options)
@@ -119,12 +123,12 @@ def test_the_iterations_keys_reach_it(monkeypatch):
         mx, "muon", lambda *_, **o: given.append(o["newton_schulz"]) or optax.sgd(1)
     )
     keys = {"coefficients": "deepseek_v4", "plan": "tpu", "symmetric": "off"}
-    from_config(make_model(MHA), newton_schulz=keys)
+    from_config(make_model(SQUARE), newton_schulz=keys)
     assert given == [mx.NewtonSchulz("deepseek_v4", 10, plan="tpu", symmetric="off")]
 
 
 def test_fast_toml_is_fast_muon():
-    config, model = load_config(Path(__file__).parents[2] / "train/fast.toml"), make_model(MHA)
+    config, model = load_config(Path(__file__).parents[2] / "train/fast.toml"), make_model(SQUARE)
     params = weights_of(model)
 
     def updates(tx):
@@ -141,12 +145,12 @@ def test_fast_toml_is_fast_muon():
 
 
 def test_a_configs_layout_overrides_the_models():
-    model = make_model(MHA)
-    rules = {"*/qkv/kernel": "matrix", "*/up/*": "aux", "*/gate/*": {"sizes": [12], "repeat": 2}}
+    model = make_model(SQUARE)
+    rules = {"*/qkv/kernel": "matrix", "*/up/*": "aux", "*/gate/*": {"sizes": [8], "repeat": 2}}
     layout = make_layout(load_config(None, {"optimizer.layout": rules}).optimizer, model)
     by_hand = {
         "*/up/*": mx.AUX,
-        "*/gate/*": mx.Matrix(split=mx.Split((12, 12))),
+        "*/gate/*": mx.Matrix(split=mx.Split((8, 8))),
         "blocks/*/kernel": mx.Matrix(),
     }
     params = weights_of(model)
@@ -155,7 +159,7 @@ def test_a_configs_layout_overrides_the_models():
 
 
 def test_adamw_keeps_the_auxiliary_rate_for_the_weights_that_muon_would_leave_to_adam():
-    model = make_model(MHA)
+    model = make_model(SQUARE)
     params = weights_of(model)
     one = first_update(from_config(model, name="adamw"), params)
     two = first_update(from_config(model, name="adamw", aux_learning_rate=0.125), params)

@@ -89,7 +89,8 @@ def test_no_document_repeats_when_the_sizes_change(project, tmp_path):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Loop, "_take_step", spy)
-        train(project.config(tmp_path / "a", data=tmp_path / "a.txt"))
+        settings = {"checkpoint.every": 100, "eval.batches": 0}
+        train(project.config(tmp_path / "a", settings, tmp_path / "a.txt"))
         train(phase(tmp_path / "a", tmp_path / "b", {"steps": 6, "seq_len": 32, "batch_size": 4}))
     documents = [n for text in texts for n in re.findall(r"<(\d+)>", text)]
     assert len(set(documents)) == len(documents) > 300

@@ -15,7 +15,7 @@ SMALL = {"batch_size": 16, "seq_len": 8, "model": {"width": 16, "layers": 2, "hi
 EVERYTHING = {
     "microbatches": 2,
     "z_loss": 0.01,
-    "model.mla": {"q_rank": 8, "kv_rank": 8, "nope": 4, "rope": 2, "v": 4},
+    "model.mla": {"q_rank": 8, "kv_rank": 8, "nope": 4, "rope": 4, "v": 4},
     "model.moe": {"experts": 4},
     "optimizer.qk_clip.threshold": 1.0,
 }

@@ -177,7 +177,7 @@ def test_an_encoder_with_master_weights_learns_and_resumes_exactly(project, tmp_
     options = {"model.kind": "encoder", "model.dtype": "bfloat16", "microbatches": 2}
     options |= {"optimizer.master_weights": True, "optimizer.momentum_dtype": "bfloat16"}
     model = train(project.config(tmp_path / "a", options)).model
-    train(project.config(rewound(tmp_path / "a", tmp_path / "b", 8), options))
+    train(project.config(rewound(tmp_path / "a", tmp_path / "b", 16), options))
     assert rows_of(tmp_path / "a") == rows_of(tmp_path / "b")
     assert column(tmp_path / "a", "eval_loss")[-1] < 0.6 * column(tmp_path / "a", "loss")[0]
     assert 0.1 < np.mean(column(tmp_path / "a", "targets")) / (8 * 16) < 0.2
