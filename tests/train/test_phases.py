@@ -97,6 +97,11 @@ def test_no_document_repeats_when_the_sizes_change(project, tmp_path):
     assert steps_saved(tmp_path / "b") == [6]
 
 
+def test_a_phase_sets_keys_of_tables_that_its_parent_left_off(finished, tmp_path):
+    config = phase(finished, tmp_path, {"optimizer.qk_clip.threshold": 30, "model.lora.rank": 2})
+    assert (config.optimizer.qk_clip.threshold, config.model.lora.rank) == (30, 2)
+
+
 def test_a_phase_that_cannot_be_is_refused_in_words(project, finished, tmp_path):
     with pytest.raises(TrainError, match="needs a folder of its own"):
         load_config(None, {"parent": str(finished)})

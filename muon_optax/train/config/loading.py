@@ -156,11 +156,11 @@ def _assign(table: Table, key: str, value: Any) -> None:
     *parents, last = key.split(".")
     for depth, name in enumerate(parents, 1):
         index = _index(node, name, key)
-        child = node[index] if isinstance(node, list) else node.get(name, False)
-        if not isinstance(child, bool | dict | list | tuple):
-            raise TrainError(f"cannot set {key}: {'.'.join(parents[:depth])} is not a table")
-        if isinstance(child, bool):  # A table that is absent, or merely switched on or off.
+        child = node[index] if isinstance(node, list) else node.get(name)
+        if child is None or isinstance(child, bool):  # Unset, or merely switched on or off.
             child = {}
+        if not isinstance(child, dict | list | tuple):
+            raise TrainError(f"cannot set {key}: {'.'.join(parents[:depth])} is not a table")
         node[index] = dict(child) if isinstance(child, dict) else list(child)
         node = node[index]
     node[_index(node, last, key)] = value
