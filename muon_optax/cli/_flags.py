@@ -1,6 +1,9 @@
 """Flags that several commands share."""
 
 import argparse
+from typing import Any
+
+from muon_optax._common.errors import TrainError
 
 
 def count(text: str) -> int:
@@ -24,3 +27,14 @@ def add_format(parser: argparse.ArgumentParser) -> None:
         metavar="key=value",
         help="how to read the files, such as kind=text, sample_by=paragraph or encoding=cp1252",
     )
+
+
+def source_keys(args: argparse.Namespace) -> dict[str, Any]:
+    """The keys of a `Source` that `--column` and `--format` give to the files of `--data`."""
+    from muon_optax.train.config.loading import is_recipe, parse_assignments
+
+    given = {"column": args.column, "format": parse_assignments(args.format, "--format") or None}
+    keys = {key: value for key, value in given.items() if value is not None}
+    if keys and (not args.data or is_recipe(args.data)):
+        raise TrainError("--column and --format go with --data; a recipe has keys of those names")
+    return keys

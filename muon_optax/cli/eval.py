@@ -8,7 +8,7 @@ import statistics
 from typing import Any
 
 from muon_optax._common.errors import TrainError
-from muon_optax.cli._flags import add_format, add_run, count
+from muon_optax.cli._flags import add_format, add_run, count, source_keys
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -85,9 +85,7 @@ def _changed(config: Any, args: argparse.Namespace) -> Any:
     from muon_optax.train.config.loading import is_recipe, load_config, parse_assignments
 
     table = dataclasses.asdict(config)
-    options = {"column": args.column, "format": parse_assignments(args.format, "--format")}
-    if (args.column or args.format) and (not args.data or is_recipe(args.data)):
-        raise TrainError("--column and --format go with --data; a recipe has keys of those names")
+    options = source_keys(args)
     if is_recipe(args.data):
         recipe = dataclasses.asdict(load_config(data=args.data).data)
         table["data"] = recipe | {key: table["data"][key] for key in ("tokenizer", "chat_template")}

@@ -5,7 +5,7 @@ import logging
 import signal
 
 from muon_optax._common.errors import TrainError
-from muon_optax.cli._flags import add_format, count
+from muon_optax.cli._flags import add_format, count, source_keys
 
 logger = logging.getLogger(__name__)
 
@@ -44,18 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from muon_optax.train import hosts, load_config, train
-    from muon_optax.train.config.loading import is_recipe, parse_assignments
+    from muon_optax.train.config.loading import parse_assignments
     from muon_optax.train.inference import sample_text
     from muon_optax.train.reporting import dry_run
 
     flags = vars(args)
     overrides = {key: flags[flag] for flag, key in _KEYS.items() if flags[flag] is not None}
-    source = {f"format.{k}": v for k, v in parse_assignments(args.format, "--format").items()}
-    if args.column is not None:
-        source["column"] = args.column
-    if source and (not args.data or is_recipe(args.data)):
-        raise TrainError("--column and --format go with --data; a recipe has keys of those names")
-    overrides |= {f"data.train.0.{key}": value for key, value in source.items()}
+    overrides |= {f"data.train.0.{key}": value for key, value in source_keys(args).items()}
     if args.mesh is not None:
         overrides["mesh"] = parse_assignments(args.mesh.split(","), "--mesh")
     overrides |= parse_assignments(args.set, "--set")

@@ -62,7 +62,14 @@ class MoEConfig:
 
 @dataclasses.dataclass(frozen=True)
 class RopeScaling:
-    """Llama 3's stretch of the slow RoPE frequencies, under Hugging Face's field names."""
+    """Llama 3's stretch of the slow RoPE frequencies, under Hugging Face's field names.
+
+    Attributes:
+        factor: What the slow frequencies are divided by.
+        low_freq_factor: A pair that turns fewer times than this in the original context is slow.
+        high_freq_factor: One that turns more often is left alone. Those between are blended.
+        original_max_position_embeddings: That context's length.
+    """
 
     factor: PositiveFloat = 8.0
     low_freq_factor: PositiveFloat = 1.0

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from flax import traverse_util
 from jax.sharding import PartitionSpec as P
 
 Axes = tuple[str, ...]
@@ -36,14 +37,9 @@ _WEIGHTS = {
 }
 
 
-def leaf_name(path: jax.tree_util.KeyPath) -> str:
-    """A leaf's keys, joined by slashes."""
-    return jax.tree_util.keystr(path, simple=True, separator="/")
-
-
 def partition_specs(params: Any) -> Any:
     """A PartitionSpec for each weight in a `Transformer`'s nested dict of them."""
-    return jax.tree.map_with_path(lambda path, _: _spec(leaf_name(path)), params)
+    return traverse_util.path_aware_map(lambda path, _: _spec("/".join(path)), params)
 
 
 def _spec(name: str) -> P:

@@ -55,7 +55,7 @@ class TrainState(NamedTuple):
         return jax.tree.map(jnp.copy, state)
 
     def merge(self, model: Model) -> Model:
-        """A copy of `model` with this state's variables."""
+        """A copy of `model` with this state's arrays, which the next step will delete."""
         return with_variables(model, self.params, self.extra)
 
 
@@ -145,6 +145,15 @@ def state_shardings(state: TrainState, param_shardings: Any) -> TrainState:
 
     A leaf with a weight's shape, whose path ends in that weight's path, is sharded like it. That
     is how Optax keeps moments. Everything else is replicated.
+
+    Args:
+        state: What `TrainState.create` returns, or its shapes.
+        param_shardings: A NamedSharding for each leaf of `state.params`.
+
+    Example:
+        shardings = state_shardings(state, param_shardings)
+        state = jax.device_put(state, shardings)
+        step = make_train_step(model, loss_fn, tx, shardings=shardings)
     """
     shardings = jax.tree.leaves(param_shardings)
     weights = {

@@ -18,7 +18,7 @@ from muon_optax.models.huggingface.family import Family, Settings
 from muon_optax.models.huggingface.folders import (
     CONFIG,
     GENERATION_CONFIG,
-    Source,
+    Location,
     open_tensors,
     read_settings,
     save_origin,
@@ -51,7 +51,7 @@ FAMILIES = {family.model_type: family for family in (LLAMA, MISTRAL, QWEN2, QWEN
 _STALE = ("rope_parameters", "layer_types", "torch_dtype", "transformers_version", "auto_map")
 
 
-def load_pretrained(source: Source) -> Transformer:
+def load_pretrained(source: Location) -> Transformer:
     """Loads a Llama, Mistral, Qwen2, Qwen3 or GPT-2 model, with float32 weights.
 
         model = load_pretrained("HuggingFaceTB/SmolLM2-135M")
@@ -68,13 +68,13 @@ def load_pretrained(source: Source) -> Transformer:
     return nnx.merge(graphdef, read_weights(source, config, nnx.to_pure_dict(abstract)))
 
 
-def load_llama(source: Source) -> Transformer:
-    """The same as `load_pretrained`."""
+def load_llama(source: Location) -> Transformer:
+    """`load_pretrained` under its name in release 0.1. It loads every family."""
     return load_pretrained(source)
 
 
 def export_pretrained(
-    model: Transformer, folder: Source, *, origin: Source | None = None, **settings: Any
+    model: Transformer, folder: Location, *, origin: Location | None = None, **settings: Any
 ) -> None:
     """Writes `config.json` and float32 `model.safetensors`, for `AutoModelForCausalLM`.
 
@@ -102,7 +102,7 @@ def export_pretrained(
     _export(model, folder, family, kept, settings, origin)
 
 
-def export_llama(model: Transformer, folder: Source, **settings: Any) -> None:
+def export_llama(model: Transformer, folder: Location, **settings: Any) -> None:
     """Writes `config.json` and `model.safetensors` for `transformers.LlamaForCausalLM`.
 
     Args:
@@ -119,7 +119,7 @@ def export_llama(model: Transformer, folder: Source, **settings: Any) -> None:
     _export(model, folder, LLAMA, {}, settings, None)
 
 
-def read_config(source: Source) -> ModelConfig:
+def read_config(source: Location) -> ModelConfig:
     """Translates `config.json`, and refuses what our decoder would compute differently."""
     family, theirs = _family_of(source)
     try:
@@ -139,14 +139,13 @@ def read_config(source: Source) -> ModelConfig:
     return config
 
 
-def read_weights(source: Source, config: ModelConfig, like: Any) -> Any:
+def read_weights(source: Location, config: ModelConfig, like: Any) -> Any:
     """Reads float32 weights, one stack at a time, to the shardings of the nested dict `like`."""
     family, _ = _family_of(source)
     weights = {}
     with open_tensors(source, family.prefix) as unread:
-        if (
-            config.tie_embeddings and HEAD in unread
-        ):  # A tied pair may be stored as either, or both.
+        # A tied pair may be stored as either, or both.
+        if config.tie_embeddings and HEAD in unread:
             unread.setdefault(_embedding(family, config), unread.pop(HEAD))
 
         def read(name: str) -> np.ndarray:
@@ -173,7 +172,7 @@ def read_weights(source: Source, config: ModelConfig, like: Any) -> Any:
     return traverse_util.unflatten_dict(weights, sep="/")
 
 
-def _family_of(source: Source) -> tuple[Family, Settings]:
+def _family_of(source: Location) -> tuple[Family, Settings]:
     theirs = read_settings(source, CONFIG)
     if (family := FAMILIES.get(str(theirs.get("model_type")))) is None:
         raise ValueError(
@@ -189,7 +188,7 @@ def _embedding(family: Family, config: ModelConfig) -> str:
     return names_of("embed/embedding", family, config)[0][0].removeprefix(family.prefix)
 
 
-def _has_own_head(source: Source, family: Family, config: ModelConfig) -> bool:
+def _has_own_head(source: Location, family: Family, config: ModelConfig) -> bool:
     """Whether the files hold a head and an embedding that differ."""
     # Files that cannot be read are for `read_weights` to report: a dry run needs none.
     with contextlib.suppress(KeyError, ValueError), open_tensors(source, family.prefix) as tensors:
@@ -226,11 +225,11 @@ def _family_holding(config: ModelConfig, families: Iterable[Family]) -> Family |
 
 def _export(
     model: Transformer,
-    folder: Source,
+    folder: Location,
     family: Family,
     kept: Settings,
     settings: Settings,
-    origin: Source | None,
+    origin: Location | None,
 ) -> None:
     if "://" in os.fspath(folder):
         raise ValueError(f"{folder} is not a local folder: export to one, and copy it")

@@ -15,14 +15,15 @@ import safetensors
 from muon_optax._common.http import httpx
 from muon_optax.models.huggingface.family import Settings
 
-Source = str | os.PathLike[str]
+# A local folder, or a Hub id.
+Location = str | os.PathLike[str]
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _DOWNLOADS = 8
 
 
-def read_settings(source: Source, name: str) -> Settings:
+def read_settings(source: Location, name: str) -> Settings:
     """One of the model's JSON files. Only `config.json` must exist; another is otherwise empty."""
     if (file := _find(source, name)) is None:
         if name == CONFIG:
@@ -42,7 +43,7 @@ def write_settings(file: Path, settings: Settings) -> None:
     file.write_text(json.dumps(settings, indent=2) + "\n")
 
 
-def save_origin(source: Source, folder: Path) -> None:
+def save_origin(source: Location, folder: Path) -> None:
     """Copies the settings that an export restores, so that a run outlives the model it began as."""
     folder.mkdir(parents=True, exist_ok=True)
     for name in (GENERATION_CONFIG, CONFIG):
@@ -51,7 +52,7 @@ def save_origin(source: Source, folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def open_tensors(source: Source, prefix: str) -> Iterator[dict[str, Any]]:
+def open_tensors(source: Location, prefix: str) -> Iterator[dict[str, Any]]:
     """Yields a function that reads each tensor, by the tensor's name without `prefix`."""
     readers: dict[str, Any] = {}
     with contextlib.ExitStack() as stack:
@@ -67,7 +68,7 @@ def open_tensors(source: Source, prefix: str) -> Iterator[dict[str, Any]]:
         yield readers
 
 
-def _weight_files(source: Source) -> list[Path]:
+def _weight_files(source: Location) -> list[Path]:
     """A folder's `model*.safetensors`. A Hub repository's are named by its index, if it has one."""
     if folder := _local(source):
         files = sorted(folder.glob("model*.safetensors"))
@@ -85,12 +86,12 @@ def _weight_files(source: Source) -> list[Path]:
     return files
 
 
-def _local(source: Source) -> Path | None:
+def _local(source: Location) -> Path | None:
     folder = Path(os.path.expanduser(source))
     return folder if folder.is_dir() else None
 
 
-def _find(source: Source, name: str) -> Path | None:
+def _find(source: Location, name: str) -> Path | None:
     """A file of a folder or of a Hub repository, or None if the model has no such file.
 
     Files are fetched by name, as `transformers` does: a listing would count against the Hub's

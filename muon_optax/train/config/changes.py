@@ -86,12 +86,8 @@ def with_rate(config: Config, earlier: Config | None = None) -> Config:
     """
     name, rate = config.optimizer.name, config.optimizer.learning_rate
     lora = config.model.lora is not None
-    if (
-        rate is None
-        and earlier
-        and (earlier.optimizer.name, bool(earlier.model.lora)) == (name, lora)
-    ):
-        rate = earlier.optimizer.peak_rate
+    if earlier and (earlier.optimizer.name, bool(earlier.model.lora)) == (name, lora):
+        rate = rate or earlier.optimizer.peak_rate
     tunes = config.init_from or (earlier and (earlier.init_from or earlier.model.lora or lora))
     if rate is None and tunes:
         rate = FINE_TUNING_RATES[name, lora]

@@ -43,9 +43,8 @@ def parse_rows(lines: Iterable[bytes], file: object) -> Iterator[Row]:
 def check_installed(config: Config) -> None:
     """Refuses a log whose library is missing, before anything is compiled."""
     for name in ("tensorboard", "wandb"):
-        spec = getattr(config, name) and importlib.util.find_spec(name)
         # A folder of that name, as these libraries leave behind, has no origin.
-        if getattr(config, name) and not (spec and spec.origin):
+        if getattr(config, name) and not getattr(importlib.util.find_spec(name), "origin", None):
             raise TrainError(f"the setting {name} needs `pip install 'muon-optax[{name}]'`")
 
 
