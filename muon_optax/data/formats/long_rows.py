@@ -4,9 +4,13 @@ A row takes several times its size while it is gathered and parsed, and readers 
 their long rows together. Short rows never wait.
 """
 
+import contextlib
+import ctypes
 import threading
 from collections.abc import Iterator
 from typing import TypeVar
+
+import pyarrow as pa
 
 T = TypeVar("T")
 
@@ -32,6 +36,13 @@ def next_in_turn(rows: Iterator[T], stop: threading.Event) -> T | None:
         if _thread.has_turn:
             _thread.has_turn = False
             _turn.release()
+
+
+def return_memory() -> None:
+    """Allocators keep what a thread frees for that thread, so turns alone would save nothing."""
+    pa.default_memory_pool().release_unused()
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # Only glibc has this.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def gathered(length: int) -> None:

@@ -65,8 +65,10 @@ class ParquetReader(Reader):
         # A bound by the group's mean row, for where long rows follow short ones.
         most = max(min(4 * SLICE_BYTES * about.num_rows // max(size, 1), SLICE_ROWS), 1)
         batches = self._decoded(group, columns, most)
-        large = pages > _LARGE_PAGES and size < _LARGEST_COPY
-        return _through_disk(batches, self.file.name) if large else batches
+        if pages <= _LARGE_PAGES or size >= _LARGEST_COPY:
+            return batches
+        long_rows.gathered(pages)
+        return _through_disk(batches, self.file.name)
 
     def _decoded(
         self, group: int, columns: list[str] | None, most: int
@@ -103,7 +105,7 @@ def _through_disk(batches: Iterator[pa.RecordBatch], name: str) -> Iterator[pa.R
                 if (room := room - size) < 0:  # A dictionary hid the group's size.
                     break
             batch = None
-            pa.default_memory_pool().release_unused()
+            long_rows.return_memory()
         copy.seek(0)
         for stored, size in sizes:
             long_rows.gathered(size)

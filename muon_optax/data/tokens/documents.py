@@ -15,7 +15,7 @@ from isal import isal_zlib
 from muon_optax._common.errors import DataError
 from muon_optax.data.files.catalog import Catalog
 from muon_optax.data.formats.columns import Columns
-from muon_optax.data.formats.long_rows import LONG_ROW
+from muon_optax.data.formats.long_rows import LONG_ROW, return_memory
 from muon_optax.data.formats.reader import Records, Row
 from muon_optax.data.recipe import Source
 from muon_optax.data.tokens.long_text import PIECE, TextOnDisk, encode_in_pieces
@@ -113,6 +113,8 @@ class Documents:
         # Not before its tokens are asked for, or a full disk would pass for a bad row.
         text = TextOnDisk(row) if len(row) > LONG_ROW else row
         del row
+        if isinstance(text, TextOnDisk):
+            return_memory()
         start, end = np.array([[self.reading.start_id], [self.tokenizer.eos_id]], np.int32)
         pieces = encode_in_pieces(self.tokenizer.encode, text)
         whole = self.reading.packing == "whole"
