@@ -44,6 +44,9 @@ class Source:
         packing: ``"split"`` fills every sequence, and cuts documents at its end. ``"whole"`` cuts
             only those longer than a sequence, and pads. ``"rows"`` makes each row of token ids one
             sequence. The default is whole for rows that have answers, and split for others.
+
+    Example:
+        ``Source("allenai/c4", "en", weight=3)``, or ``Source("corpus/*.jsonl.zst", column="body")``
     """
 
     path: str | tuple[str, ...]
@@ -100,6 +103,9 @@ class Recipe:
             of its content decides each document, so no copy of it is ever trained on.
         chat_template: A file with a Jinja template for chats, or ``"plain"`` for the built-in
             one. The default is the tokenizer's own.
+
+    Example:
+        ``Recipe(train=(Source("corpus"),), tokenizer="openai-community/gpt2")``
     """
 
     train: tuple[Source, ...]

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from muon_optax._common.errors import DataError, OutageError
-from muon_optax.data.files.paths import Choice, place_of
+from muon_optax.data.files.paths import Choice, location_of
 from muon_optax.data.files.retry import RetryPolicy, side_by_side
 from muon_optax.data.files.store import DataFile, Store, some_names
 from muon_optax.data.formats.reader import (
@@ -107,10 +107,10 @@ class Resolver:
     """
 
     def __init__(self, source: Source, retry: RetryPolicy) -> None:
-        self._source, self._place = source, place_of(source, retry)
+        self._source, self._location = source, location_of(source, retry)
         # By commit, where None is whatever the source names now, and by the rules of the choice.
         self._catalogs: dict[tuple[str | None, int], Catalog] = {}
-        if self._place.is_local:
+        if self._location.is_local:
             try:
                 self.catalog()
             except DataError:
@@ -126,7 +126,7 @@ class Resolver:
         That is the one at the saved commit, and for a state of version 1, under its rules.
         """
         saved = identity if isinstance(identity, dict) else {}
-        commit = saved.get("commit") if saved.get("dataset") == self._place.repo else None
+        commit = saved.get("commit") if saved.get("dataset") == self._location.repo else None
         commit = commit if isinstance(commit, str) else None
         catalog = self._with_names(commit, saved.get("names"))
         if "rules" in saved:
@@ -160,7 +160,7 @@ class Resolver:
 
     def _listed(self, commit: str | None, rules: int) -> Catalog:
         if (commit, rules) not in self._catalogs:
-            choice = self._place.choose(commit, first_rules=rules == 1)
+            choice = self._location.choose(commit, first_rules=rules == 1)
             catalog = _catalog(self._source, choice)
             self._catalogs[commit, rules] = catalog
             self._catalogs[choice.where.get("commit"), rules] = catalog

@@ -22,7 +22,7 @@ from huggingface_hub.utils import parse_ratelimit_headers
 from muon_optax._common.errors import DataError
 from muon_optax._common.http import httpx
 from muon_optax.data.files.retry import (
-    Progress,
+    Heartbeat,
     RetryPolicy,
     TransientError,
     timeout_of,
@@ -59,18 +59,18 @@ class HttpClient:
         self,
         url: str,
         what: str,
-        read: Callable[[httpx.Response, Progress], T],
+        read: Callable[[httpx.Response, Heartbeat], T],
         exists: bool = False,
         headers: dict[str, str] | None = None,
     ) -> T:
         """What ``read`` makes of a successful answer. If ``url`` ``exists``, 404 is retried."""
 
-        def attempt(progress: Progress) -> T:
+        def attempt(heartbeat: Heartbeat) -> T:
             with _network_errors(), contextlib.closing(self._send(url, headers)) as response:
-                progress.answered()
+                heartbeat.answered()
                 if not response.is_success:
                     raise self.refusal(response, what, exists)
-                return read(response, progress)
+                return read(response, heartbeat)
 
         return with_retries(attempt, what, self.retry, threading.Event())
 
@@ -200,21 +200,21 @@ class _Download:
         # Bytes are put in their places, so an attempt that was given up can do no harm.
         data, filled = bytearray(end - start), 0
 
-        def attempt(progress: Progress) -> IO[bytes] | None:
+        def attempt(heartbeat: Heartbeat) -> IO[bytes] | None:
             nonlocal filled
             if (at := filled) == len(data):
                 return None
             with self._part(start + at, end) as response:
-                progress.answered()
+                heartbeat.answered()
                 if response.status_code != 206:
-                    return self._whole(response, progress)
+                    return self._whole(response, heartbeat)
                 self._check_range(response, start + at)
                 for chunk in response.iter_bytes():
                     if at + len(chunk) > len(data):
                         chunk = chunk[: len(data) - at]
                         if not chunk:
                             break
-                    progress.received(len(chunk), kept=True)
+                    heartbeat.received(len(chunk), kept=True)
                     data[at : at + len(chunk)] = chunk
                     at += len(chunk)
                     filled = max(filled, at)
@@ -243,14 +243,14 @@ class _Download:
         if size != self._size:
             raise _Impostor(f"the answer is of a file of {size:,} bytes, not of {self._size:,}")
 
-    def _whole(self, response: httpx.Response, progress: Progress) -> IO[bytes]:
+    def _whole(self, response: httpx.Response, heartbeat: Heartbeat) -> IO[bytes]:
         stated = response.headers.get("Content-Length", "")
         if stated.isdecimal() and not _is_encoded(response):
             self._check_size(int(stated))
         with contextlib.ExitStack() as on_failure:
             copy = on_failure.enter_context(tempfile.SpooledTemporaryFile(compression.FETCH_BYTES))
             for chunk in response.iter_bytes():
-                progress.received(len(chunk), kept=False)
+                heartbeat.received(len(chunk), kept=False)
                 compression.write_temporary(copy, chunk, self._what)
                 if copy.tell() > self._size:
                     break

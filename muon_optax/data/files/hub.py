@@ -23,7 +23,7 @@ from huggingface_hub.utils import build_hf_headers
 from muon_optax._common.errors import DataError
 from muon_optax._common.http import httpx
 from muon_optax.data.files.http import HttpClient, describe
-from muon_optax.data.files.retry import Progress, RetryPolicy, TransientError, timeout_of
+from muon_optax.data.files.retry import Heartbeat, RetryPolicy, TransientError, timeout_of
 from muon_optax.data.files.store import DataFile
 
 T = TypeVar("T")
@@ -175,10 +175,10 @@ class HubRepo(HttpClient):
     def _json(
         self, url: str, what: str, parse: Callable[[Any], T], exists: bool
     ) -> tuple[T, str | None]:
-        def read(response: httpx.Response, progress: Progress) -> tuple[T, str | None]:
+        def read(response: httpx.Response, heartbeat: Heartbeat) -> tuple[T, str | None]:
             body = bytearray()
             for chunk in response.iter_bytes():
-                progress.received(len(chunk), kept=False)
+                heartbeat.received(len(chunk), kept=False)
                 body += chunk
             try:
                 return parse(json.loads(body)), response.links.get("next", {}).get("url")

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from muon_optax._common.errors import DataError
-from muon_optax.data.files.local import LocalFolder
 from muon_optax.data.files.retry import RetryPolicy, side_by_side
 from muon_optax.data.files.store import (
     DataFile,
+    LocalFolder,
     Store,
     excluded,
     find_all,
@@ -48,7 +48,7 @@ class Choice(NamedTuple):
     where: dict[str, Any]
 
 
-class Place(abc.ABC):
+class Location(abc.ABC):
     """Where a source's files are. ``repo`` is set for the Hub."""
 
     repo: str | None = None
@@ -59,7 +59,7 @@ class Place(abc.ABC):
         """The files, at ``commit`` if given, and with ``first_rules`` as version 1 chose them."""
 
 
-def place_of(source: Source, retry: RetryPolicy) -> Place:
+def location_of(source: Source, retry: RetryPolicy) -> Location:
     """Tells local paths, Hub ids and URLs apart. No request is made."""
     paths = tuple(map(_plain_path, source.paths))
     if all(map(_HUB_URL.fullmatch, paths)):
@@ -81,7 +81,7 @@ def _plain_path(path: str) -> str:
     return path.removeprefix("file://")
 
 
-class _Hub(Place):
+class _Hub(Location):
     def __init__(self, repo: str, source: Source, retry: RetryPolicy) -> None:
         self.repo, self._source, self._retry = repo, source, retry
 
@@ -113,7 +113,7 @@ class _Hub(Place):
         return Choice(store, _wanted(files, source, first_rules), format, where)
 
 
-class _Paths(Place):
+class _Paths(Location):
     """Files, folders and globs, whose files are named from the folder that holds them all."""
 
     def __init__(self, source: Source) -> None:

@@ -61,7 +61,7 @@ class Stopped(Exception):
     """Unwinds a reader whose iterator was closed."""
 
 
-class Progress:
+class Heartbeat:
     """How an attempt shows that it is alive, and learns that nobody waits for it any more."""
 
     def __init__(self) -> None:
@@ -89,7 +89,7 @@ def timeout_of(policy: RetryPolicy) -> float:
 
 
 def with_retries(
-    attempt: Callable[[Progress], T],
+    attempt: Callable[[Heartbeat], T],
     what: str,
     policy: RetryPolicy,
     stop: threading.Event,
@@ -101,13 +101,13 @@ def with_retries(
     """
     failures, delay = 0, 0.0
     while True:
-        progress, began = Progress(), time.monotonic()
+        heartbeat, began = Heartbeat(), time.monotonic()
         try:
-            return _watched(attempt, progress, patience * timeout_of(policy), stop)
+            return _watched(attempt, heartbeat, patience * timeout_of(policy), stop)
         except TransientError as error:
             # A drip makes progress too, but must not go on for ever.
             slow = time.monotonic() - began >= timeout_of(policy)
-            if progress.kept >= (_LEAST_BYTES if slow else 1):
+            if heartbeat.kept >= (_LEAST_BYTES if slow else 1):
                 failures = 0
             delay = min(2 * delay if failures else policy.initial_delay, policy.max_delay)
             if (failures := failures + 1) > policy.max_retries:
@@ -125,7 +125,7 @@ def with_retries(
 
 
 def _watched(
-    attempt: Callable[[Progress], T], progress: Progress, seconds: float, stop: threading.Event
+    attempt: Callable[[Heartbeat], T], heartbeat: Heartbeat, seconds: float, stop: threading.Event
 ) -> T:
     """Runs ``attempt`` in a daemon thread, so that a stalled request never holds up an exit.
 
@@ -135,7 +135,7 @@ def _watched(
 
     def run() -> None:
         try:
-            result.set_result(attempt(progress))
+            result.set_result(attempt(heartbeat))
         except Exception as error:
             result.set_exception(error)
 
@@ -144,10 +144,10 @@ def _watched(
         while not futures.wait([result], timeout=0.05).done:
             if stop.is_set():
                 raise Stopped
-            if time.monotonic() - progress.last_alive > seconds:
+            if time.monotonic() - heartbeat.last_alive > seconds:
                 raise TransientError(f"the answer stalled or only dripped for {seconds:g} s")
     finally:
-        progress.abandoned = True
+        heartbeat.abandoned = True
     return result.result()
 
 

@@ -1,12 +1,15 @@
-"""What a local folder, a Hub repository and a bucket have in common, and globs over any."""
+"""Trees of files: what all have in common, the one on local disk, and globs over any."""
 
 import contextlib
+import dataclasses
 import functools
 import io
+import os
 import posixpath
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from fsspec.utils import glob_translate
@@ -44,6 +47,48 @@ class Store(Protocol):
 
     def locate(self, name: str) -> str:
         """The file's name as a message should show it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LocalFolder:
+    """A ``Store`` over a folder. Folders that match ``exclude`` are not even walked."""
+
+    root: Path
+    exclude: tuple[str, ...] = ()
+
+    def list(self, folder: str, deep: bool) -> Iterator[DataFile]:
+        return self._walk(folder, deep, ())
+
+    def open(self, file: DataFile, stop: threading.Event, read_ahead: bool = True) -> BinaryIO:
+        path = self.root / file.name
+        try:
+            if (size := path.stat().st_size) != file.size:
+                raise DataError(
+                    f"{path} changed while it was in use: it had {file.size} bytes and now has "
+                    f"{size}. Put the old file back, or start afresh."
+                )
+            return path.open("rb")
+        except OSError as error:
+            raise DataError(f"Cannot open {path}: {error.strerror}.") from error
+
+    def locate(self, name: str) -> str:
+        return str(self.root / name)
+
+    def _walk(self, folder: str, deep: bool, above: tuple[Path, ...]) -> Iterator[DataFile]:
+        path = self.root / folder
+        try:
+            # Links are followed, except back into a folder that is being walked.
+            if not path.is_dir() or any(map(path.samefile, above)):
+                return
+            for entry in list(os.scandir(path)):
+                name = posixpath.join(folder, entry.name)
+                if not entry.is_dir():
+                    # A dangling link is listed, so that opening it fails and it is not lost.
+                    yield DataFile(name, entry.stat().st_size if entry.is_file() else 0)
+                elif deep and not excluded(name, self.exclude):
+                    yield from self._walk(name, deep, (*above, path))
+        except OSError as error:
+            raise DataError(f"Cannot list {path}: {error.strerror}.") from error
 
 
 class RemoteFile(io.RawIOBase):

@@ -13,7 +13,7 @@ from muon_optax._common.errors import DataError
 from muon_optax._common.http import httpx
 from muon_optax.data.files.http import HttpClient, is_web_page
 from muon_optax.data.files.retry import (
-    Progress,
+    Heartbeat,
     RetryPolicy,
     TransientError,
     side_by_side,
@@ -175,7 +175,7 @@ class _FileSystem:
     ) -> T:
         """``call`` with retries. Once a file is known to exist, any refusal may pass."""
 
-        def attempt(_: Progress) -> T:
+        def attempt(_: Heartbeat) -> T:
             try:
                 return call()
             except (DataError, TransientError):
@@ -226,7 +226,7 @@ class _Website(HttpClient):
         return self._sizes[path]
 
     def _asked_size(self, path: str) -> int:
-        def read(response: httpx.Response, _: Progress) -> int:
+        def read(response: httpx.Response, _: Heartbeat) -> int:
             if is_web_page(response, path):
                 raise DataError(f"{self.locate(path)} is a web page. Give the URL of a raw file.")
             ranged = response.headers.get("Content-Range", "").rpartition("/")[2]

@@ -102,7 +102,17 @@ def token_batches(
 
 
 def merge_states(states: Sequence[State]) -> State:
-    """Joins every host's ``token_batches`` state into one that resumes on any number of hosts."""
+    """Joins every host's ``token_batches`` state into one that resumes on any number of hosts.
+
+    Args:
+        states: Each host's ``get_state()`` after the same batch, in any order.
+
+    Raises:
+        StateError: If they are of different runs or steps, or if a host's is missing.
+
+    Example:
+        ``batches.set_state(merge_states([host.get_state() for host in hosts]))``
+    """
     if not states:
         raise StateError("There are no states to merge.")
     readers: State = {}

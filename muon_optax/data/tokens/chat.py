@@ -84,9 +84,8 @@ class ChatTemplate:
         self._true_ids = np.arange(max(inner.get_vocab().values()) + 1, dtype=np.int32)
         for name, id_ in self._ids.items():
             self._true_ids[inner.token_to_id(self._stand_in(name))] = id_
-        if isinstance(
-            inner.model, tokenizers.models.Unigram
-        ):  # It has them as ordinary pieces too.
+        # Unigram has the special tokens as ordinary pieces too.
+        if isinstance(inner.model, tokenizers.models.Unigram):
             model = json.loads(inner.to_str())["model"]
             pieces = [(p + _BLANK * (p in special), score) for p, score in model["vocab"]]
             inner.model = tokenizers.models.Unigram(pieces, model["unk_id"], model["byte_fallback"])

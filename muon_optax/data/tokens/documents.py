@@ -147,6 +147,10 @@ class Documents:
                 return Document((), empty=True)
         if not self.keeps(isal_zlib.crc32(ids)):
             return None
+        return self._framed(ids, scored)
+
+    def _framed(self, ids: np.ndarray, scored: np.ndarray | None) -> Document:
+        """Ids between the start and end tokens of a text, where they do not bring their own."""
         start, end = np.array([[self.reading.start_id], [self.tokenizer.eos_id]], np.int32)
         rows, length = self.reading.packing == "rows", self.reading.seq_len
         if rows and len(ids) > length + 1:
@@ -269,9 +273,11 @@ class _DocumentColumns(Columns):
             self.documents.warn(f"column {masks[0]!r} is not used. Mark with -100 in 'labels'.")
         return found | {column: others[column] for column in wanted if column in others}
 
-    def sniff(self, records: Records, file: str, *budget: Any) -> tuple[dict[str, str], Any]:
+    def sniff(
+        self, records: Records, file: str, bad_rows: int
+    ) -> tuple[dict[str, str], Records | None]:
         """With no schema, a column that the first rows lack may still come."""
-        found, again = super().sniff(records, file, *budget)
+        found, again = super().sniff(records, file, bad_rows)
         return found | {name: name for name in self._optional(next(iter(found)))} | found, again
 
     def _optional(self, name: str) -> list[str]:

@@ -39,10 +39,10 @@ class ShardFeed:
     skipped = 0
 
     def __init__(
-        self, catalog: Catalog, shares: Sequence[Share], rules: Documents, stop: threading.Event
+        self, catalog: Catalog, shares: Sequence[Share], documents: Documents, stop: threading.Event
     ) -> None:
-        self._catalog, self._shares, self._rules, self._stop = catalog, shares, rules, stop
-        self._start, self._end = rules.reading.start_id, rules.tokenizer.eos_id
+        self._catalog, self._shares, self._documents, self._stop = catalog, shares, documents, stop
+        self._start, self._end = documents.reading.start_id, documents.tokenizer.eos_id
         self._cursor = {"shard": 0, "token": 0}
         self._stretches: Iterator[Document] | None = None
 
@@ -61,9 +61,6 @@ class ShardFeed:
         if shard > len(self._shares):
             raise StateError("The state is damaged: it is past the last file of the data.")
         self._cursor, self._stretches = {"shard": shard, "token": token}, None
-
-    def close(self) -> None:
-        self._stretches = None
 
     def _read(self) -> Iterator[Document]:
         for number in range(self._cursor["shard"], len(self._shares)):
@@ -88,19 +85,21 @@ class ShardFeed:
             low = max(at - 1, 0)
             tokens = reader.tokens(low, min(stop + 1, reader.length))
             self._check(reader, tokens, low)
-            tokens = tokens.astype(self._rules.dtype, copy=False)
+            tokens = tokens.astype(self._documents.dtype, copy=False)
             cuts, opens = self._cuts(reader, tokens, low, at, stop)
             pieces = min(int(np.searchsorted(cuts, last)), len(cuts) - 1)
             run, joined = self._run(tokens, cuts[: pieces + 1] - low, opens[: pieces + 1], joined)
             at = int(cuts[pieces])
             self._cursor = {"shard": number, "token": at}
-            whole = self._rules.reading.packing == "whole"
+            whole = self._documents.reading.packing == "whole"
             yield Document(() if run is None else run.segments() if whole else [run])
 
     def _check(self, reader: ShardReader, tokens: np.ndarray, low: int) -> None:
         least = tokens.min() if tokens.dtype.kind == "i" else 0
         try:
-            self._rules.check_ids(least, tokens.max(), "it, and format.dtype if it has no header")
+            self._documents.check_ids(
+                least, tokens.max(), "it, and format.dtype if it has no header"
+            )
         except DataError as error:
             at = low + int(tokens.argmin() if least < 0 else tokens.argmax())
             raise reader.file.error(at + 1, str(error), "token") from None
@@ -136,8 +135,8 @@ class ShardFeed:
         """
         firsts, sizes, closes, opens = cuts[:-1], np.diff(cuts), opens[1:], opens[:-1]
         kept = np.ones(len(sizes), bool)
-        if self._rules.reading.holdout:
-            kept = self._rules.keeps(_checksums(tokens[: cuts[-1]], firsts, sizes))
+        if self._documents.reading.holdout:
+            kept = self._documents.keeps(_checksums(tokens[: cuts[-1]], firsts, sizes))
         # A separator that is stored before a document, or twice, is no target.
         framed = opens & ((tokens[firsts] == self._start) | (tokens[firsts] == self._end))
         live = kept & (sizes > framed)
