@@ -2,8 +2,9 @@
 
 import collections
 import dataclasses
+import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ import optax
 from jax.tree_util import DictKey, GetAttrKey, KeyPath, keystr
 
 PyTree = Any
+# For functions of a path, which the readers of a layout ask about each leaf many times.
+remembered = functools.lru_cache(maxsize=2**14)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +79,11 @@ def flatten(tree: PyTree, is_leaf: Callable[[Any], bool] = lambda node: False) -
     return Leaves(values, hidden, nodes, treedef)
 
 
+def is_function(tree: Any) -> bool:
+    """Whether to call a layout or a mask. An Equinox module is callable too, but is a tree."""
+    return callable(tree) and jax.tree.leaves(tree) == [tree]
+
+
 def _may_be_boxed(keys: KeyPath) -> bool:
     """Orbax restores a box as a dict, when it is given no target."""
     return keys[-1:] == (GetAttrKey("value"),) or keys[1:][-1:] == (DictKey("value"),)
@@ -92,14 +100,23 @@ def parts(path: str) -> list[str]:
     return re.split(r"[/.]", path)
 
 
+@remembered
 def last(path: str) -> str:
     """The last name of a path."""
     return path.rpartition("/")[2].rpartition(".")[2]
 
 
+@remembered
 def parent(path: str) -> str:
     """The path of the module that holds a leaf."""
     return path.removesuffix(last(path))[:-1]
+
+
+def nearest(path: str, keys: Container[str]) -> str | None:
+    """The entry of a prefix tree for a leaf: its path, or the innermost module's among `keys`."""
+    while path and path not in keys:
+        path = parent(path)
+    return path if path in keys else None
 
 
 def sibling(path: str, name: str) -> str:

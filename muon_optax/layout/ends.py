@@ -39,7 +39,9 @@ def classify(outline: Outline, readings: dict[str, Reading], typed: set[str]) ->
     readings = marked(_vocabulary_heads(outline, readings, vocabularies))
     has_head = any(r.kind in (Kind.HEAD, Kind.HEAD_OR_HIDDEN) for r in readings.values())
     layers = _layers(outline, readings)
-    last_layers = _named_last(outline, layers) or ([] if has_head else _dead_end(outline, layers))
+    last_layers = _named_last(outline, layers, has_head)
+    if not (last_layers or has_head):
+        last_layers = _dead_end(outline, layers)
     return marked(dict.fromkeys(last_layers + _other_heads(outline, readings, layers), Kind.HEAD))
 
 
@@ -64,9 +66,14 @@ def _hidden(readings: dict[str, Reading]) -> list[str]:
     return [name for name, reading in readings.items() if reading.kind is Kind.HIDDEN]
 
 
+def _attends(outline: Outline) -> bool:
+    return any(outline.playing(module, *names.ASKS) for module in outline.modules)
+
+
 def _huge_tables(outline: Outline, readings: dict[str, Reading]) -> list[str]:
-    """A transformer's vocabulary under any name: very many rows, a size that no block has."""
-    if not any(outline.playing(module, *names.ASKS) for module in outline.modules):
+    """A language model's vocabulary under any name: very many rows, a size that no block has."""
+    recurrent = {s[-1] for name, s in outline.shapes.items() if s and "weight_ih" in last(name)}
+    if not (recurrent or _attends(outline)):
         return []
     hidden = _hidden(readings)
     sizes = {size for name in hidden if names.is_in_block(name) for size in outline.shapes[name]}
@@ -76,7 +83,7 @@ def _huge_tables(outline: Outline, readings: dict[str, Reading]) -> list[str]:
         rows, *row = outline.shapes[name]
         if len(row) > 1 or rows < max(_VOCABULARY, 8 * row[0]) or rows in sizes:
             return False
-        return row[0] in outline.widths(name) and not names.is_projection(name)
+        return row[0] in outline.widths(name) | recurrent and not names.is_projection(name)
 
     return [name for name in hidden if name not in outline.biases and is_huge(name)]
 
@@ -117,24 +124,30 @@ def _vocabulary_heads(
     """Looks for a matrix that maps an embedding back to its rows."""
     named = any(reading.kind is Kind.HEAD for reading in readings.values())
     hidden, found = _hidden(readings), {}
+
+    def gives(name: str, size: int) -> bool:
+        shape, matrix = outline.shapes[name], readings[name].matrix
+        if matrix is None or len(shape) != 2:
+            return False
+        return shape[matrix_axes(matrix, name, 2)[1][0]] == size
+
     for table, vocabulary in vocabularies.items():
         users = [name for name in hidden if vocabulary in outline.shapes[name]]
-        for name in users:
-            shape, matrix = outline.shapes[name], readings[name].matrix
-            if (
-                len(shape) != 2
-                or not matrix
-                or shape[matrix_axes(matrix, name, 2)[1][0]] != vocabulary
-            ):
-                continue
-            others = set(modules_around(table))
-            shared = next((module for module in modules_around(name) if module in others), "")
-            in_block = names.is_in_block(name.removeprefix(shared))
-            if len(users) == 1 and shape[0] != shape[1] and not (named and in_block):
+        outside = [name for name in users if not names.is_in_block(_apart_from(table, name))]
+        for name in (name for name in users if gives(name, vocabulary)):
+            # The blocks may have that size too: 256 bytes are four times a width of 64.
+            alone = users == outside == [name] if named else [name] in (users, outside)
+            if alone and len(set(outline.shapes[name])) == 2:
                 found[name] = Kind.HEAD
-            elif not (named or in_block):
+            elif not named and name in outside:
                 found[name] = Kind.HEAD_OR_HIDDEN
     return found
+
+
+def _apart_from(other: str, name: str) -> str:
+    """A name without the innermost module that holds both leaves."""
+    around = set(modules_around(other))
+    return name.removeprefix(next((m for m in modules_around(name) if m in around), ""))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,6 +158,10 @@ class _Layer:
     outputs: int
     window: tuple[int, ...]
     stacked: bool
+
+    @property
+    def narrows(self) -> bool:
+        return 4 * self.outputs <= self.inputs
 
 
 def _layers(outline: Outline, readings: dict[str, Reading]) -> dict[str, _Layer]:
@@ -211,14 +228,25 @@ def _may_end(layers: dict[str, _Layer]) -> list[str]:
     return [name for name in single if not (decodes and "encoder" in names.words(name))]
 
 
-def _named_last(outline: Outline, layers: dict[str, _Layer]) -> list[str]:
-    """Layers that are named as the last of a convolutional network, and that narrow or are `fc`."""
+def _named_last(outline: Outline, layers: dict[str, _Layer], has_head: bool) -> list[str]:
+    """Layers that are named as the last of a convolutional network, or are its one `fc`.
+
+    The former must narrow, or give a number of channels that no other layer gives: some classes.
+    """
     if not any(layer.window for layer in layers.values()):
         return []
     outside = [n for n in _may_end(layers) if not names.is_in_block(module_of(n))]
     widths = outline.norms.get("", set())
     dense = [name for name in outside if not layers[name].window]
-    found = [n for n in outside if names.is_last(n) and 4 * layers[n].outputs <= layers[n].inputs]
+    made = collections.Counter(layer.outputs for layer in layers.values())
+
+    def ends(name: str) -> bool:
+        layer = layers[name]
+        is_new = name in outline.biases and made[layer.outputs] == 1 and layer.outputs not in widths
+        is_used = has_head or any(layers[other].inputs == layer.outputs for other in dense)
+        return layer.narrows or (is_new and bool(layer.window) and not is_used)
+
+    found = [name for name in outside if names.is_last(name) and ends(name)]
     found = [name for name in found if layers[name].window or layers[name].outputs not in widths]
     fed = {(module_of(n), c.inputs) for n, c in layers.items() if math.prod(c.window) == 1}
     found = [n for n in found if not module_of(n) or (module_of(n), layers[n].outputs) not in fed]
@@ -244,13 +272,17 @@ def _other_heads(
 def _dead_end(outline: Outline, layers: dict[str, _Layer]) -> list[str]:
     """An unnamed last layer: the only one, outside all blocks, whose outputs nothing takes in.
 
-    An image's few channels come in as well, so a convolution that gives them back counts too.
+    An image's few channels come in as well, so a convolution that gives them back counts too. So
+    does a convolutional network's only dense layer, if it narrows the widest features: its classes
+    may be as many as some layer's channels.
     """
     convolves = any(layer.window for layer in layers.values())
     made = collections.Counter(layer.outputs for layer in layers.values())
     taken = {layer.inputs for layer in layers.values()}
     pointwise = {layer.inputs for layer in layers.values() if math.prod(layer.window) == 1}
     norms = outline.norms.get("", set())
+    dense = [layer for layer in layers.values() if not layer.window]
+    flattened = [layer.inputs for layer in dense if layer.inputs not in made]
 
     def depth(name: str) -> int:
         """How deep a layer lies; a `Sequential`'s list does not count."""
@@ -260,18 +292,25 @@ def _dead_end(outline: Outline, layers: dict[str, _Layer]) -> list[str]:
         bias = outline.shapes[outline.biases[name]] if name in outline.biases else ()
         if math.prod(bias) != layer.outputs or max(bias, default=0) != layer.outputs:
             return False
+        if convolves and dense == [layer] and layer.outputs < layer.inputs == max(made):
+            return True
         if made[layer.outputs] > 1 or layer.outputs in norms:
             return False
-        narrows = 4 * layer.outputs <= layer.inputs
         if layer.window:
             is_image = layer.outputs <= _IMAGE_CHANNELS and layer.outputs not in pointwise
-            return narrows and (is_image or layer.outputs not in taken)
+            if layer.narrows:
+                return is_image or layer.outputs not in taken
+            is_used = layer.outputs in taken or any(n % layer.outputs == 0 for n in flattened)
+            # A backbone's last features widen too, but to a round number.
+            return not is_used and (layer.outputs < layer.inputs or layer.outputs % 8 > 0)
         fed = layer.inputs in made or (convolves and any(layer.inputs % n == 0 for n in made))
-        narrows = narrows or (2 * layer.outputs <= layer.inputs and len(layers) > 2)
-        classifies = convolves or (narrows and layer.inputs >= _CLASSIFIER_INPUTS)
+        narrows = layer.narrows or (2 * layer.outputs <= layer.inputs and len(layers) > 2)
+        classifies = convolves or ((narrows or has_blocks) and layer.inputs >= _CLASSIFIER_INPUTS)
         routes = {"gate", "gating", "router"}.intersection(names.words(name))
         return fed and classifies and layer.outputs not in taken and not routes
 
     outermost = min(map(depth, layers), default=0)
+    has_blocks = any(depth(name) > outermost and names.is_in_block(name) for name in layers)
     found = [n for n in _may_end(layers) if depth(n) == outermost and ends(n, layers[n])]
+    found = [name for name in found if layers[name].narrows] or found
     return found if len(found) == 1 else []

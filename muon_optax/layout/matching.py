@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from optax.contrib import MuonDimensionNumbers
 
-from muon_optax._common.paths import Leaves, PyTree, flatten, parent
+from muon_optax._common.paths import Leaves, PyTree, flatten, is_function, nearest, parent
 from muon_optax.layout import names
 from muon_optax.layout.outline import modules_around
 from muon_optax.layout.rules import AUX, Matrix, Rule, Shape, Split
@@ -28,11 +28,6 @@ def as_rule(entry: Any, where: str) -> Rule:
         advice = "mx.Matrix(split=...)" if isinstance(entry, Split) else "mx.Matrix(...) or mx.AUX"
         raise TypeError(f"The layout gives {entry!r} for {where!r}; write {advice}.")
     return entry or AUX
-
-
-def is_function(layout: Any) -> bool:
-    """Whether a layout is to be called. An Equinox module of rules is callable, but is a tree."""
-    return callable(layout) and jax.tree.leaves(layout) == [layout]
 
 
 def tree_entries(tree: PyTree) -> dict[str, Any]:
@@ -83,24 +78,17 @@ def _from_tree(tree: PyTree, leaves: Leaves, shapes: dict[str, Shape]) -> dict[s
     entries, rules, hidden = tree_entries(tree), {}, set(leaves.hidden)
     present = {*leaves.nodes, *(module for path in shapes for module in modules_around(path))}
     for key, entry in entries.items():
-        if key not in present and entry is not None and _nearest(key, hidden) is None:
+        if key not in present and entry is not None and nearest(key, hidden) is None:
             near = difflib.get_close_matches(key, shapes, n=3, cutoff=0)
             raise ValueError(
                 f"The layout has a rule at {key!r}, where the parameters have nothing. The "
                 f"nearest paths are {near}. Patterns with * go in a flat dict."
             )
     for path, shape in shapes.items():
-        if (owner := _nearest(path, entries)) is not None:
+        if (owner := nearest(path, entries)) is not None:
             rule = as_rule(entries[owner], owner)
             rules[path] = rule if owner == path else _for_subtree(rule, path, shape)
     return rules
-
-
-def _nearest(path: str, keys: Any) -> str | None:
-    """The path itself or the innermost module around it that is among `keys`."""
-    while path and path not in keys:
-        path = parent(path)
-    return path if path in keys else None
 
 
 def _for_subtree(rule: Rule, path: str, shape: Shape) -> Rule:
@@ -125,7 +113,9 @@ def match(
         found = dict.fromkeys(_matches(pattern, shapes), rule)
         if not found:
             within = (path for path in shapes if path.startswith((f"{pattern}/", f"{pattern}.")))
-            found = {path: _for_subtree(rule, path, shapes[path]) for path in within}
+            # As in a tree of rules, an inner module's entry wins: Haiku's keys are nested paths.
+            own = (path for path in within if nearest(parent(path), patterns) == pattern)
+            found = {path: _for_subtree(rule, path, shapes[path]) for path in own}
         fresh = {path: rule for path, rule in found.items() if path not in rules}
         is_empty_node = not found and entry is None and pattern in (nodes or ())
         if not (fresh or is_empty_node or any(_may_match_within(pattern, p) for p in hidden)):
@@ -155,9 +145,9 @@ def _matches(pattern: str, paths: Mapping[str, Any]) -> list[str]:
 def matching(pattern: str, paths: Mapping[str, Any]) -> list[str]:
     """The paths that a glob pattern matches: at least one, or an error."""
     if not (found := _matches(pattern, paths)):
-        nearest = difflib.get_close_matches(pattern.replace("*", ""), paths, n=3, cutoff=0)
+        near = difflib.get_close_matches(pattern.replace("*", ""), paths, n=3, cutoff=0)
         raise ValueError(
             f"The pattern {pattern!r} matches no leaf. It must match a whole path, and * crosses "
-            f"slashes. The nearest paths are {nearest}."
+            f"slashes. The nearest paths are {near}."
         )
     return found

@@ -5,10 +5,9 @@ Names are matched by their words, so `embed_tokens`, `TokenEmbed_0` and `tok.emb
 """
 
 import enum
-import functools
 import re
 
-from muon_optax._common.paths import last, parent, parts
+from muon_optax._common.paths import last, parent, parts, remembered
 
 _GENERIC = {"kernel", "weight", "weights", "w"}
 _VECTOR = {"bias", "biases", "scale", "gamma", "beta", "gain", "offset"}
@@ -24,7 +23,7 @@ _TOKEN = {"token", "tokens", "latents", "registers", "prompt", "prompts"}
 _PLACE = {"pos", "position", "positions", "positional", "relpos", "rpe", "rpb"}
 _POSITION = {"wpe", "pos", "position", "positional", "positions", "type", "segment", "rel"}
 _HEAD = {"lm_head", "head", "logits", "logits_dense", "to_logits", "classifier", "readout"}
-_HEAD |= {"unembed", "unembedding", "embed_out", "seq_relationship"}
+_HEAD |= {"unembed", "unembedding", "embed_out", "seq_relationship", "logits_ffn"}
 # Inside a block these are hidden projections; directly on the model, the head.
 _TOP_LEVEL_HEAD = {"output", "output_layer", "output_projection", "proj_out", "score"}
 _TOP_LEVEL_HEAD |= {"output_dense", "qa_outputs"}
@@ -37,7 +36,7 @@ _BLOCK |= {"attn", "attention", "qkv", "query", "key", "value", "up", "down", "g
 _STACK = {"layers", "blocks", "experts", "scan", "scanned", "stack", "stacked", "vmap"}
 
 
-@functools.lru_cache(maxsize=4096)
+@remembered
 def words(name: str) -> tuple[str, ...]:
     """`"LayerNorm_0"` gives `("layer", "norm")`."""
     return tuple(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
@@ -53,6 +52,7 @@ def is_leaf_name(path: str) -> bool:
     return last(path) in _GENERIC | _VECTOR | {"embedding"}
 
 
+@remembered
 def layer_of(path: str) -> str:
     """The path whose last key says what a leaf is: `a/lm_head` for `a/lm_head/kernel`."""
     while parent(path) and (is_kernel(path) or last(path).isdigit()):
@@ -69,6 +69,7 @@ def bias_names(path: str) -> list[str]:
     return [re.sub("kernel|weight", "bias", name), short, f"{name}_bias"]
 
 
+@remembered
 def is_vector(path: str) -> bool:
     """Whether the leaf is a bias or a norm's scale, however many axes it has."""
     if _VECTOR.intersection(words(last(path))[-1:]) or last(path) == "A_log":  # Mamba's rates.
@@ -128,8 +129,11 @@ def is_table(path: str) -> bool:
     if not is_kernel(path) and _PLACE.intersection(words(last(parent(path)))):
         return True
     name = words(last(layer_of(path)))
-    relative = {"rel", "relative"} & {*name} and _PLACE & {*name}
-    return bool(relative or (_TOKEN if is_kernel(path) else _TOKEN | _PLACE) & {*name[-1:]})
+    relative = {"rel", "relative"} & {*name} and (_PLACE & {*name} or not is_kernel(path))
+    sinks = {"sink", "sinks"} & {*name} and not is_kernel(path)
+    return bool(
+        relative or sinks or (_TOKEN if is_kernel(path) else _TOKEN | _PLACE) & {*name[-1:]}
+    )
 
 
 def is_positional(path: str) -> bool:
@@ -203,7 +207,7 @@ FEED_FORWARD = (Part.UP, Part.DOWN)
 _FILLER = re.compile(r"^(to|w|linear|proj)_|(_(proj|projection|linear|dense|einsum|weight|w))+$")
 
 
-@functools.lru_cache(maxsize=4096)
+@remembered
 def parts_named(name: str) -> tuple[Part, ...]:
     """The parts that a layer of this name may play: `wo` ends attention, or an MLP."""
     return tuple(part for part in Part if re.fullmatch(part.value, _FILLER.sub("", name.lower())))

@@ -56,10 +56,8 @@ def read(
         typed = family.types(outline) | typed
     declared = {}
     for name, path in outline.paths.items():
-        rule, rank = (
-            rules.get(path, typed[name].matrix if name in typed else None),
-            len(outline.shapes[name]),
-        )
+        rule = rules.get(path, typed[name].matrix if name in typed else None)
+        rank = len(outline.shapes[name])
         if isinstance(rule, Matrix) and rank > 2:
             declared[name] = min(map(min, matrix_axes(rule, path, rank)))
     outline = dataclasses.replace(outline, declared=declared | outline.declared)

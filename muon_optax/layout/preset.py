@@ -246,10 +246,8 @@ class _Module:
         """`heads`, with its kernels' real paths and input axes."""
         projections = []
         for projection, leaf in zip(heads.projections, leaves, strict=True):
-            matrix, path = (
-                self.outline.stored(leaf, self.readings[leaf].matrix),
-                self.outline.paths[leaf],
-            )
+            path = self.outline.paths[leaf]
+            matrix = self.outline.stored(leaf, self.readings[leaf].matrix)
             assert matrix is not None
             in_axes = matrix_axes(matrix, path, len(self.outline.shapes[leaf]))[0]
             pattern = glob.escape(path)

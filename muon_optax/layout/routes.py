@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from optax.contrib import MuonDimensionNumbers
 
-from muon_optax._common.paths import Leaves, PyTree, flatten
+from muon_optax._common.paths import Leaves, PyTree, flatten, is_function
 from muon_optax.layout import doubts, matching, policy
 from muon_optax.layout.outline import Outline
 from muon_optax.layout.policy import POLICIES
@@ -63,7 +63,7 @@ def check_layout(layout: Layout) -> None:
             )
     elif isinstance(layout, Aux | Preset | ModelLayout | MuonDimensionNumbers | None):
         return
-    elif not matching.is_function(layout):
+    elif not is_function(layout):
         is_tree = not jax.tree_util.all_leaves([layout])
         if not is_tree or not (matching.tree_entries(layout) or isinstance(layout, Mapping)):
             raise TypeError(

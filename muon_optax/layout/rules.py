@@ -5,6 +5,7 @@ All are frozen and none is callable, so `optax.inject_hyperparams` leaves them a
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Sequence
 from typing import Self
 
@@ -155,6 +156,7 @@ def matrix_axes(matrix: Matrix, path: str, ndim: int) -> tuple[tuple[int, ...], 
     return tuple(a % ndim for a in ins), tuple(a % ndim for a in outs)
 
 
+@functools.cache
 def trailing(inputs: int, outputs: int, outputs_first: bool = False) -> Matrix:
     """The matrix whose last axes are so many input axes and so many output axes."""
     axes = range(-inputs - outputs, 0)

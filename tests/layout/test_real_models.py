@@ -218,6 +218,9 @@ def test_equinox_modules():
         ("body/ln_mlp/weight", False),
         ("h/ln_1/g", False),
         ("mixer/A_log", False),
+        ("attn/sink_logits", False),
+        ("attn/rel_height", False),
+        ("softmax/logits_ffn/linear/w", True),
         ("shared.weight", False),
     ],
 )
@@ -261,6 +264,50 @@ def test_a_module_lends_its_name_only_to_a_lone_matrix_or_its_output():
 def test_another_head_does_not_hide_an_unnamed_one():
     params = shapes(Embed_0__embedding=(50, 8), Dense_0__kernel=(8, 50), tag_head__kernel=(8, 3))
     assert not matrices(params)
+
+
+def layers(kernels):
+    """Flax's layers by their kernels' shapes, each with its bias."""
+    biases = {f"{name}/bias": shape[-1:] for name, shape in kernels.items()}
+    return shapes({f"{name}/kernel": shape for name, shape in kernels.items()} | biases)
+
+
+CONVOLUTIONS = {"Conv_0": (3, 3, 3, 32), "Conv_1": (3, 3, 32, 128), "Conv_2": (3, 3, 128, 64)}
+BLOCK = {"Block_0/Dense_0": (64, 256), "Block_0/Dense_1": (256, 64)}
+
+
+@pytest.mark.parametrize(
+    ("hidden", "ends"),
+    [
+        (CONVOLUTIONS, {"Conv_3": (1, 1, 64, 21)}),  # A U-Net's classes, not far below its width,
+        (CONVOLUTIONS, {"Conv_3": (1, 1, 64, 150)}),  # or above it.
+        (CONVOLUTIONS, {"final_conv": (1, 1, 64, 96)}),
+        (CONVOLUTIONS, {"Dense_0": (128, 32)}),  # As many classes as some layer has channels.
+        (CONVOLUTIONS, {"Dense_0": (128, 3)}),
+        (CONVOLUTIONS | {"Conv_3": (3, 3, 64, 48), "Dense_0": (192, 64)}, {"Dense_1": (64, 10)}),
+        (CONVOLUTIONS | {"Conv_3": (3, 3, 64, 256)}, {}),  # Only features.
+        (CONVOLUTIONS | {"final_conv": (1, 1, 64, 96)}, {"head": (96, 10)}),
+        (BLOCK | {"Dense_0": (48, 64)}, {"Dense_1": (64, 1000)}),
+        (BLOCK | {"modulation": (64, 128)}, {"Dense_1": (64, 12)}),
+    ],
+)
+def test_a_final_layer_goes_to_adam_whatever_its_number_of_classes(hidden, ends):
+    assert matrices(layers(hidden | ends)).keys() == {f"{name}/kernel" for name in hidden}
+
+
+def test_a_vocabulary_may_be_as_large_as_the_blocks_hidden_size():
+    params = layers(BLOCK | {"Dense_0": (64, 256)}) | shapes(Embed_0__embedding=(256, 64))
+    assert matrices(params).keys() == {f"{name}/kernel" for name in BLOCK}
+
+
+def test_a_recurrent_language_models_table_and_head_need_no_names():
+    cell = {"rnn.weight_ih_l0": (800, 200), "rnn.weight_hh_l0": (800, 200)}
+    ends = {
+        "encoder.weight": (33278, 200),
+        "decoder.weight": (33278, 200),
+        "decoder.bias": (33278,),
+    }
+    assert matrices(shapes(cell | ends)).keys() == cell.keys()
 
 
 def test_other_spellings_of_a_tree_are_read_alike():

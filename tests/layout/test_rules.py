@@ -11,6 +11,8 @@ import muon_optax as mx
 from tests.layout.helpers import matrices, model, trees
 from tests.truth import error, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 PARAMS = normal(
     {"block": {"qkv": {"kernel": (8, 24), "bias": (24,)}, "up": (8, 16)}, "wte": (9, 8)}
 )
@@ -71,6 +73,12 @@ def test_one_rule_is_for_every_matrix_and_a_part_of_a_tree_leaves_the_rest_to_th
         routes({"block": {"upp": mx.Matrix()}})
     with pytest.raises(TypeError, match="gives 'muon' for 'block/up'"):
         mx.muon(0.1, {"block": {"up": "muon"}})
+
+
+def test_of_haikus_nested_keys_each_has_its_own_rule():
+    params = normal({"net": {"w": (4, 6)}, "net/linear": {"w": (4, 6)}})
+    layout = {"net": None, "net/linear": MuonDimensionNumbers(1, 0)}
+    assert matrices(params, layout) == {"net/linear/w": (1, 6, 4)}
 
 
 def test_a_tree_of_rules_may_be_a_module_or_a_state():
