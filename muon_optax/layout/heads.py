@@ -78,10 +78,8 @@ class Heads:
             kv_heads: The key heads, if fewer.
             outputs_first: Whether the kernels are `[..., out, in]`, if the tree misleads.
         """
-        size, head_dim = (
-            queries_per_group(heads, kv_heads),
-            check("head_dim", head_dim, PositiveInt),
-        )
+        size = queries_per_group(heads, kv_heads)
+        head_dim = check("head_dim", head_dim, PositiveInt)
         groups = range(heads // size)
         q = Projection(query, tuple((size * head_dim, g, Share.QUERY) for g in groups))
         k = Projection(key, tuple((head_dim, g, Share.KEY) for g in groups))
@@ -108,10 +106,8 @@ class Heads:
             interleaved: Whether each key head's Q, K and V lie together.
             outputs_first: Whether the kernel is `[..., out, in]`, if the tree misleads.
         """
-        size, head_dim = (
-            queries_per_group(heads, kv_heads),
-            check("head_dim", head_dim, PositiveInt),
-        )
+        size = queries_per_group(heads, kv_heads)
+        head_dim = check("head_dim", head_dim, PositiveInt)
         parts = ((size * head_dim, Share.QUERY), (head_dim, Share.KEY), (head_dim, Share.NONE))
         pieces = [(width, g, share) for width, share in parts for g in range(heads // size)]
         if interleaved:
@@ -158,6 +154,7 @@ class Target:
 
     Attributes:
         layer: The name of its `Heads`.
+        groups: That layer's key heads.
         pieces: Its runs of outputs, as in `Projection`.
         shape: Its shape, with 1 for each input axis. The other axes are the stack's, then outputs.
         stack_axes: Where the stack's axes are.
@@ -165,6 +162,7 @@ class Target:
     """
 
     layer: str
+    groups: int
     pieces: tuple[tuple[int, int, Share], ...]
     shape: Shape
     stack_axes: tuple[int, ...]
@@ -219,6 +217,7 @@ def locate(
             if sizes[: len(stack)] == stack and math.prod(outputs) == width * (1 + with_values):
                 targets[path] = Target(
                     layer,
+                    heads[layer].groups,
                     pieces + ((width, 0, Share.NONE),) * with_values,
                     tuple(1 if axis in in_axes else size for axis, size in enumerate(shape)),
                     tuple(others[: len(stack)]),

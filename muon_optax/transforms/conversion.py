@@ -42,7 +42,7 @@ def convert_state(
     Args:
         old_state: The state of `mx.muon` or its pieces, `optax.contrib.muon` or Optax's Adam,
             inside any wrappers. It may be restored without a target, as plain dicts and lists.
-        tx: The new optimizer.
+        tx: The new optimizer, which may be any of those.
         params: The weights, as `tx.init` takes them.
         momentum: Muon's decay rate (Optax's `beta`). Optax and Adam keep a mean of gradients
             where `mx.muon` keeps a sum, and this converts between them.
@@ -112,8 +112,9 @@ def _moments(old: _State, new: _State, beta: float) -> Iterator[tuple[str, Any]]
     """Muon's momentum and Adam's moments, each from the best source that there is."""
     sums, squares = old.by_leaf(_MUON, "momentum"), old.by_leaf(_ADAM, "nu")
     means = old.by_leaf(_OPTAX_MUON, "mu") | old.by_leaf(_ADAM, "mu")
-    to_muon, to_mu = new.by_leaf(_MUON, "momentum"), new.by_leaf(_ADAM, "mu")
-    to_nu, wanted = new.by_leaf(_ADAM, "nu"), to_muon | to_mu
+    to_muon, to_nu = new.by_leaf(_MUON, "momentum"), new.by_leaf(_ADAM, "nu")
+    to_mu = new.by_leaf(_OPTAX_MUON, "mu") | new.by_leaf(_ADAM, "mu")
+    wanted = to_muon | to_mu
     if missing := [leaf for leaf in wanted if leaf not in sums and leaf not in means]:
         if len(missing) == len(wanted):
             raise ValueError(
@@ -131,16 +132,13 @@ def _moments(old: _State, new: _State, beta: float) -> Iterator[tuple[str, Any]]
         if jnp.shape(x) != shape:
             raise ValueError(f"Leaf {leaf!r} has shape {shape}, but its old moment {jnp.shape(x)}.")
         x = x.astype(jnp.float32)
-        if leaf in to_muon:
-            yield to_muon[leaf], x if leaf in sums else x / (1 - beta)
-        elif leaf in squares:
-            yield to_mu[leaf], x
+        total, mean = (x, (1 - beta) * x) if leaf in sums else (x / (1 - beta), x)
+        yield wanted[leaf], total if leaf in to_muon else mean
+        if leaf in to_nu and leaf in squares:
             yield to_nu[leaf], old.values[squares[leaf]]
-        else:
-            total = x if leaf in sums else x / (1 - beta)
+        elif leaf in to_nu:
             # Of pure noise, this is the variance; of a steady gradient, many times its square.
             square = (1 - beta**2) * total**2
-            yield to_mu[leaf], (1 - beta) * total
             yield to_nu[leaf], square.clip(min=square.mean())
 
 

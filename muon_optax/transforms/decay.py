@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from muon_optax._common.paths import PyTree, flatten, parent
+from muon_optax._common.checks import check
+from muon_optax._common.paths import PyTree, flatten, is_function, nearest
 from muon_optax.transforms.chain import ByPath, Piece, RoutedTree, unfused
 from muon_optax.transforms.options import need_params
 from muon_optax.transforms.schedules import ScheduleState, advance, as_schedule
@@ -72,10 +72,8 @@ def _read_mask(mask: Any, params: PyTree, paths: list[str]) -> dict[str, bool]:
     """The user's mask by path. As in Optax, one entry may stand for a whole subtree."""
     if not paths:
         return {}
-    # An Equinox module of booleans is callable too, but is no function.
-    is_function = callable(mask) and jax.tree.leaves(mask) == [mask]
-    entries = flatten(mask(params) if is_function else mask).values
-    if "" in entries and paths != [""]:
+    entries = flatten(mask(params) if is_function(mask) else mask).values
+    if "" in entries and paths != [""] and not is_function(mask):
         raise ValueError(
             "weight_decay_mask is one value, but must be a tree of booleans like the parameters. "
             "If it is a function under optax.inject_hyperparams, add "
@@ -83,11 +81,12 @@ def _read_mask(mask: Any, params: PyTree, paths: list[str]) -> dict[str, bool]:
         )
     chosen = {}
     for path in paths:
-        key = path
-        while key and key not in entries:
-            key = parent(key)
-        entry = entries.get(key)
-        if not isinstance(entry, bool | np.bool_):
-            raise ValueError(f"weight_decay_mask needs a bool for leaf {path!r}, got {entry!r}.")
-        chosen[path] = bool(entry)
+        key = nearest(path, entries)
+        entry = None if key is None else entries[key]
+        try:
+            chosen[path] = check("entry", entry, bool)
+        except TypeError:
+            raise ValueError(
+                f"weight_decay_mask needs a bool for leaf {path!r}, got {entry!r}."
+            ) from None
     return chosen

@@ -43,6 +43,9 @@ def fast_muon(
     The numbers were tuned on short runs of small language models. They are far too large for
     fine-tuning. Hyperball keeps each matrix at its first norm, so the model needs norm layers.
 
+    `optax.inject_hyperparams` cannot pass `**options` on. Give it a function of the numbers to
+    inject: `lambda learning_rate: mx.fast_muon(1000, learning_rate=learning_rate)`.
+
     Args:
         steps: The length of the run. Later updates are zero.
         layout: As for `muon`.

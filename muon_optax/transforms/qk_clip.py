@@ -1,5 +1,6 @@
 """QK-clip (Kimi K2): rescales Q and K where attention logits grow too large."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from jax.typing import ArrayLike
 from muon_optax._common.checks import Fraction, NonNegativeInt, PositiveFloat, PositiveInt
 from muon_optax._common.paths import PyTree, flatten
 from muon_optax.layout.heads import Heads, Target, kernels, locate
-from muon_optax.transforms.chain import unfused
+from muon_optax.transforms.chain import ByPath, unfused
 from muon_optax.transforms.options import integer, need_params, number
 from muon_optax.transforms.schedules import advance
 from muon_optax.transforms.state import Version
@@ -87,20 +88,11 @@ def qk_clip(
         targets = locate(heads, leaves, {name: s.shape[:-1] for name, s in logits.items()})
         paths = [*targets, *(target.bias for target in targets.values() if target.bias)]
         weights = flatten(params).pick(paths, "params")
-
-        def clipped(steps: dict[str, jax.Array]) -> dict[str, jax.Array]:
-            tables = {n: _shares(s, heads[n].groups, tau, share) for n, s in logits.items()}
-            factors = {}
-            for path, target in targets.items():
-                factors[path] = _factors(tables[target.layer], target)
-                if target.bias:
-                    factors[target.bias] = _for_bias(factors[path], target, steps[target.bias])
-            return {path: _scaled(steps[path], weights[path], f) for path, f in factors.items()}
-
         largest = jnp.stack([s.max() for s in logits.values()]).max()
         due = (state.count >= start) & ((state.count - start) % period == 0)
         # Not `largest > tau`: a NaN must reach the weights, where it is seen.
-        steps = jax.lax.cond(due & ~(largest <= tau), clipped, dict, leaves.pick(paths, "updates"))
+        acts, steps = due & ~(largest <= tau), leaves.pick(paths, "updates")
+        steps = _clip_if(acts, steps, weights, logits, tau, share, tuple(targets.items()))
         return leaves.replace(steps), QKClipState(advance(state.count), largest)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -129,10 +121,34 @@ def _statistics(heads: Mapping[str, Heads], max_logits: Any) -> dict[str, jax.Ar
     return logits
 
 
+@functools.partial(jax.jit, static_argnums=6)  # Or every eager step would compile the `cond` anew.
+def _clip_if(
+    acts: jax.Array,
+    steps: ByPath,
+    weights: ByPath,
+    logits: dict[str, jax.Array],
+    tau: ArrayLike,
+    alpha: ArrayLike,
+    targets: tuple[tuple[str, Target], ...],
+) -> ByPath:
+    def clipped(steps: ByPath) -> ByPath:
+        groups = {target.layer: target.groups for _, target in targets}
+        tables = {name: _shares(s, groups[name], tau, alpha) for name, s in logits.items()}
+        factors = {}
+        for path, target in targets:
+            factors[path] = _factors(tables[target.layer], target)
+            if target.bias:
+                factors[target.bias] = _for_bias(factors[path], target, steps[target.bias])
+        return {path: _scaled(steps[path], weights[path], f) for path, f in factors.items()}
+
+    return jax.lax.cond(acts, clipped, dict, steps)
+
+
 def _shares(logits: jax.Array, groups: int, tau: Any, alpha: Any) -> jax.Array:
     """`[*stack axes, groups, shares]`: each `Share` of each group's γ."""
     largest = logits.reshape(*logits.shape[:-1], groups, -1).max(-1)
-    gamma = jnp.where(largest <= tau, 1, tau / largest)
+    calm = largest <= tau
+    gamma = jnp.where(calm, 1, tau / jnp.where(calm, 1, largest))  # A 0 would spoil derivatives.
     gamma = jnp.where(largest == jnp.inf, jnp.nan, gamma)  # γ = 0 would erase the head in silence.
     return jnp.stack([gamma**power for power in (alpha, 1 - alpha, 0.5, 1.0, 0.0)], axis=-1)
 

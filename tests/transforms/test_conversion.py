@@ -60,6 +60,13 @@ def test_a_run_of_optaxs_muon_goes_on_as_it_would_have():
     assert all(error(actual[leaf], wanted[leaf]) < 1e-4 for leaf in SHAPES)
 
 
+def test_the_way_back_to_optaxs_muon_keeps_the_momentum():
+    _, ours = run(PLAIN)
+    theirs = mx.convert_state(ours, optax.contrib.muon(RATE), PARAMS).inner_states["muon"]
+    assert error(theirs.inner_state[0].mu["up"], 0.05 * ours["muon"].momentum["up"]) < 1e-6
+    assert theirs.inner_state[0].count == 20
+
+
 def test_a_run_of_optaxs_adamw_keeps_its_moments_and_its_step():
     adamw = optax.adamw(RATE, b2=0.95, weight_decay=0)
     _, state = run(adamw)

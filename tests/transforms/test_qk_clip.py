@@ -174,3 +174,21 @@ def test_biases_are_found_under_their_usual_names(kernel, bias, shape):
 def test_bad_options(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         mx.qk_clip(ONE, **option)
+
+
+def test_the_derivative_is_right_beside_a_logit_of_zero():
+    tx = mx.qk_clip(ONE, threshold=TAU)
+
+    def total(logits):
+        return tx.update(WEIGHTS, tx.init(WEIGHTS), WEIGHTS, max_logits={"a": logits})[0]["w"].sum()
+
+    slope = jax.jit(jax.grad(total))(np.float32([4 * TAU, 0, -5, -np.inf]))
+    np.testing.assert_allclose(slope, [-0.5 / TAU, 0, 0, 0], rtol=1e-5)  # Of 8·√(τ/S).
+
+
+def test_an_eager_step_compiles_only_once(caplog):
+    tx, logits = mx.qk_clip(ONE), {"a": np.full(4, 400.0, np.float32)}
+    _, state = tx.update(WEIGHTS, tx.init(WEIGHTS), WEIGHTS, max_logits=logits)
+    with jax.log_compiles():
+        tx.update(WEIGHTS, state, WEIGHTS, max_logits=logits)
+    assert "Compiling" not in caplog.text
