@@ -104,7 +104,7 @@ def test_q_and_k_are_orthogonalized_by_head(interleaved):
     exact = mx.NewtonSchulz(dtype="float32")
     tx = mx.muon_split({"w": mx.Matrix(split=split)}, scale="none", newton_schulz=exact)
     grads = {"w": fused(q, k, v)}
-    updates, _ = jax.jit(tx.update)(grads, tx.init(grads))
+    updates, _ = jax.jit(lambda g: tx.update(g, tx.init(g)))(grads)
     values = by_head(v) if interleaved else truth.newton_schulz(v)
     assert truth.error(updates["w"], fused(by_head(q), by_head(k), values)) < 1e-4
 

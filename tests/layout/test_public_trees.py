@@ -43,11 +43,12 @@ def test_a_model_is_right_with_no_layout_flat_or_nested(name):
     assert misread(tree, traverse_util.unflatten_dict(params, sep="/")) == {}
 
 
-def test_the_survey_has_only_the_known_misses():
-    verdicts = {}
-    for name, tree in trees("survey.txt.xz").items():
+@pytest.mark.parametrize("every", [10, pytest.param(1, marks=pytest.mark.long)])
+def test_the_survey_has_only_the_known_misses(every):
+    verdicts, survey = {}, trees("survey.txt.xz")
+    for name in {*list(survey)[::every], *REFUSED, *MISREAD}:
         try:
-            if misread(tree, model(name)):
+            if misread(survey[name], model(name)):
                 verdicts[name] = "wrong"
         except ValueError as error:
             verdicts[name] = "error" if "do not settle" in str(error) else str(error)

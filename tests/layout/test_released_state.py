@@ -27,13 +27,17 @@ RELEASED_ROUTES = {
 }
 
 
+def restored(tx):
+    return serialization.from_state_dict(jax.eval_shape(tx.init, PARAMS), STORED["state"])
+
+
 def next_updates(tx, state):
     return jax.jit(tx.update)(gradients(21), state, PARAMS)[0]
 
 
 def test_with_rules_for_its_routes_the_state_goes_on_unchanged():
     tx = optimizer(RELEASED_ROUTES)
-    updates = next_updates(tx, serialization.from_state_dict(tx.init(PARAMS), STORED["state"]))
+    updates = next_updates(tx, restored(tx))
     assert max(truth.error(updates[path], STORED["next_updates"][path]) for path in PARAMS) < 1e-4
 
 
@@ -55,7 +59,7 @@ def test_converted_it_keeps_every_mean_gradient_and_the_other_leaves_updates():
 
 @pytest.mark.parametrize("corrected", RELEASED_ROUTES)
 def test_unconverted_it_is_refused_with_advice(corrected):
-    state = serialization.from_state_dict(optimizer(RELEASED_ROUTES).init(PARAMS), STORED["state"])
+    state = restored(optimizer(RELEASED_ROUTES))
     tx = optimizer({path: rule for path, rule in RELEASED_ROUTES.items() if path != corrected})
     with pytest.raises(ValueError, match=r"mx\.convert_state"):
         jax.eval_shape(tx.update, PARAMS, state, PARAMS)

@@ -33,6 +33,11 @@ def full_stack(learning_rate):
     return mx.skip_bad_steps(mx.with_master_weights(optax.chain(muon, mx.qk_clip(HEADS))))
 
 
+def chain_of_pieces():
+    pieces = mx.clip_by_global_norm(0.5, LAYOUT), mx.muon_split(LAYOUT), mx.scale_by_adam(LAYOUT)
+    return optax.chain(*pieces, mx.ema_nesterov(0.5, 4), mx.average_weights(3, 2))
+
+
 # The factory, its arguments, and the one to sweep with vmap.
 CASES = {
     "muon": (mx.muon, {"learning_rate": 0.1, "weight_decay": 0.1}, "learning_rate"),
@@ -60,10 +65,21 @@ CASES = {
     "average_weights": (mx.average_weights, {"steps": 3, "last": 2}, None),
     "with_master_weights": (mx.with_master_weights, {"tx": inner()}, None),
     "full stack": (full_stack, {"learning_rate": 0.1}, "learning_rate"),
+    "chain of pieces": (chain_of_pieces, {}, None),
 }
+# Between them these hold every transformation. Where a test has no need of one alone, that is long.
+WHOLE = ("muon with variants and schedules", "full stack", "chain of pieces")
+
+
+def cases(*short):
+    marks = {name: () if name in short else pytest.mark.long for name in CASES}
+    return pytest.mark.parametrize("name", [pytest.param(n, marks=m) for n, m in marks.items()])
+
+
+each_piece, each_factory = cases(*WHOLE), cases(*CASES.keys() - {"full stack", "chain of pieces"})
 PARAMS = jax.tree.map(jnp.asarray, truth.normal(SHAPES))
 GRADS = [jax.tree.map(jnp.asarray, truth.normal(SHAPES, seed)) for seed in (1, 2, 3)]
-pytestmark = [pytest.mark.parametrize("name", CASES), pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 def build(name, wrap=lambda factory: factory, **changes):
@@ -77,7 +93,7 @@ def step(tx, params, state, grads):
 
 
 def run(tx, params=PARAMS, grads=GRADS, jit=jax.jit):
-    state, one = jit(tx.init)(params), jit(functools.partial(step, tx))
+    state, one = tx.init(params), jit(functools.partial(step, tx))
     for g in grads:
         params, state = one(params, state, g)
     return params, state
@@ -103,10 +119,18 @@ def standard_promotion():
     return jax.numpy_dtype_promotion("standard")
 
 
+@cases(
+    "muon with variants and schedules",
+    "chain of pieces",
+    "qk_clip",
+    "skip_bad_steps",
+    "with_master_weights",
+)
 def test_eager(name):
     assert_close(run(build(name), jit=lambda f: f)[0], expected(name))
 
 
+@each_factory
 def test_scan_over_steps_and_vmap_over_a_hyperparameter(name):
     _, arguments, swept = CASES[name]
     stacked = jax.tree.map(lambda *g: jnp.stack(g), *GRADS)
@@ -122,10 +146,12 @@ def test_scan_over_steps_and_vmap_over_a_hyperparameter(name):
     assert any(jax.tree.leaves(jax.tree.map(lambda x: (x[0] != x[1]).any(), both))) == bool(swept)
 
 
+@each_factory
 def test_inject_hyperparams(name):
     assert_close(run(build(name, optax.inject_hyperparams))[0], expected(name))
 
 
+@each_piece
 def test_multi_steps_inside_apply_if_finite(name):
     multi = optax.MultiSteps(build(name), 2)
     tx = optax.apply_if_finite(optax.GradientTransformationExtraArgs(multi.init, multi.update), 5)
@@ -137,6 +163,7 @@ def test_multi_steps_inside_apply_if_finite(name):
         assert_close(run(tx, grads=halves)[0], expected(name))
 
 
+@each_piece
 def test_partition(name):
     def extend(tree):
         return tree | {"other": jnp.ones((3, 3))}
@@ -152,6 +179,7 @@ def test_partition(name):
     ("weights", "gradients"),
     [("float32",) * 2, ("bfloat16",) * 2, ("float16",) * 2, ("bfloat16", "float32")],
 )
+@cases(*CASES)
 def test_state_keeps_its_structure_and_dtypes(name, weights, gradients):
     tx, params = build(name), optax.tree.cast(PARAMS, weights)
     if name in ("skip_bad_steps", "with_master_weights"):
@@ -163,6 +191,7 @@ def test_state_keeps_its_structure_and_dtypes(name, weights, gradients):
     assert {str(u.dtype) for u in jax.tree.leaves(updates)} == {"float32" if masters else gradients}
 
 
+@each_piece
 def test_nnx_optimizer(name):
     model = nnx.Dict(
         {key: nnx.Dict(jax.tree.map(nnx.Param, leaves)) for key, leaves in PARAMS.items()}
@@ -174,6 +203,7 @@ def test_nnx_optimizer(name):
     assert_close(nnx.to_pure_dict(nnx.state(model)), expected(name))
 
 
+@each_piece
 def test_linen_train_state(name):
     tx = build(name)
     with_logits = optax.GradientTransformation(tx.init, functools.partial(tx.update, **LOGITS))
@@ -182,6 +212,7 @@ def test_linen_train_state(name):
     assert_close(functools.reduce(update, GRADS, state).params, expected(name))
 
 
+@each_piece
 def test_orbax_round_trip(name, tmp_path):
     tx, start = build(name), optax.tree.cast(PARAMS, "bfloat16")
     one = jax.jit(functools.partial(step, tx))
@@ -194,6 +225,7 @@ def test_orbax_round_trip(name, tmp_path):
         assert types(restored) == types(saved)
 
 
+@cases(*CASES)
 def test_tree_map_params_finds_the_state_that_is_like_the_weights(name):
     tx = build(name)
     state = tx.init(PARAMS)

@@ -7,6 +7,8 @@ import pytest
 import muon_optax as mx
 from tests.truth import normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 @pytest.mark.parametrize("last", [1, 4, 10, 15])
 def test_the_last_update_lands_on_the_mean_and_no_other_changes(last):

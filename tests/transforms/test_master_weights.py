@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -59,20 +61,23 @@ def gradients(count):
 LOGITS = {"a": np.array([1.5, 0.5], np.float32)}
 
 
-def train(tx, params, state, dtype, count):
-    @jax.jit
-    def step(params, state, grads):
-        updates, state = tx.update(grads, state, params, max_logits=LOGITS)
-        return apply(params, updates), state
+@functools.partial(jax.jit, static_argnums=0)
+def step(tx, params, state, grads):
+    updates, state = tx.update(grads, state, params, max_logits=LOGITS)
+    return apply(params, updates), state
 
+
+def train(tx, params, state, dtype, count):
     for grads in gradients(count):
-        params, state = step(params, state, jax.tree.map(lambda g: g.astype(dtype), grads))
+        params, state = step(tx, params, state, jax.tree.map(lambda g: g.astype(dtype), grads))
     return params, state
 
 
+FLOAT32 = mx.skip_bad_steps(optimizer())
+
+
 def float32_run(start):
-    tx = mx.skip_bad_steps(optimizer())
-    return train(tx, start, tx.init(start), np.float32, 400)[0]
+    return train(FLOAT32, start, FLOAT32.init(start), np.float32, 400)[0]
 
 
 def test_hundreds_of_steps_follow_the_float32_run_bit_for_bit():

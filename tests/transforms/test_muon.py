@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,10 +19,14 @@ FLOAT32 = mx.NewtonSchulz(dtype=jnp.float32)
 SHAPES = {"up": (8, 20), "embedding": (12, 8), "lm_head": (8, 12), "bias": (20,)}
 
 
+# Equal options give one optimizer, and so one compilation.
+muon, jitted = functools.cache(mx.muon), functools.cache(jax.jit)
+
+
 def steps(tx, grads, params=None):
     """The updates, without applying them, and the last state."""
     params = grads[0] if params is None else params
-    state, update, updates = tx.init(params), jax.jit(tx.update), []
+    state, update, updates = tx.init(params), jitted(tx.update), []
     for g in grads:
         u, state = update(g, state, params)
         updates.append(jax.device_get(u))
@@ -47,8 +53,12 @@ def leaves(draw):
     return tuple(shape), mx.Matrix([a - ndim for a in order[:inputs]], out_axes, split)
 
 
-@settings(max_examples=30)
-@given(
+@pytest.mark.parametrize("examples", [10, pytest.param(60, marks=pytest.mark.long)])
+def test_any_shape_split_and_axes_against_float64(examples):
+    settings(max_examples=examples)(any_case(check_against_float64))()
+
+
+any_case = given(
     leaves(),
     st.sampled_from(list(truth.COEFFICIENTS)),
     st.integers(1, 9),
@@ -56,7 +66,9 @@ def leaves(draw):
     st.booleans(),
     st.sampled_from([1, 2**27]),
 )
-def test_any_shape_split_and_axes_against_float64(leaf, name, count, scale, nesterov, cap):
+
+
+def check_against_float64(leaf, name, count, scale, nesterov, cap):
     shape, matrix = leaf
     options = mx.NewtonSchulz(name, count, jnp.float32, bucket_bytes=cap)
     tx = mx.muon_split(
@@ -85,11 +97,11 @@ def test_any_shape_split_and_axes_against_float64(leaf, name, count, scale, nest
 def test_a_split_leaf_equals_its_blocks_held_separately(split, columns):
     columns = np.array(columns)
     fused = [normal({"w": (8, 24)}, seed) for seed in range(3)]
-    apart = [{str(c): g["w"][:, columns == c] for c in set(columns) - {"."}} for g in fused]
     options = {"scale": "spectral", "normuon": True, "hyperball": True, "newton_schulz": FLOAT32}
     together = steps(mx.muon(0.1, {"w": mx.Matrix(split=split)}, **options), fused)[0][-1]["w"]
-    for name, update in steps(mx.muon(0.1, **options), apart)[0][-1].items():
-        assert error(together[:, columns == name], update) < 1e-4
+    for name in set(columns) - {"."}:
+        apart, _ = steps(muon(0.1, **options), [{"w": g["w"][:, columns == name]} for g in fused])
+        assert error(together[:, columns == name], apart[-1]["w"]) < 1e-4
     assert not together[:, columns == "."].any()
 
 
@@ -129,7 +141,7 @@ def test_pieces_keep_no_state_for_the_others_leaves_and_pass_them_through():
 
 
 def test_a_huge_muon_gradient_shows_in_the_norm_and_not_in_the_auxiliary_update():
-    grads, tx = normal(SHAPES), mx.muon(0.1)
+    grads, tx = normal(SHAPES), muon(0.1)
     (_, calm), calm_state = steps(tx, [normal(SHAPES, 1), grads])
     (_, wild), state = steps(tx, [normal(SHAPES, 1), grads | {"up": grads["up"] * 1e9}])
     assert all(np.array_equal(calm[leaf], wild[leaf]) for leaf in SHAPES if leaf != "up")
@@ -143,8 +155,8 @@ def test_a_huge_muon_gradient_shows_in_the_norm_and_not_in_the_auxiliary_update(
 @pytest.mark.parametrize("factor", [1e-12, 1e20])
 def test_the_update_does_not_depend_on_the_gradients_scale(factor):
     grads = normal(SHAPES)
-    [scaled], state = steps(mx.muon(0.1), [jax.tree.map(lambda g: g * factor, grads)])
-    assert error(scaled["up"], first(mx.muon(0.1), grads)["up"]) < 1e-4
+    [scaled], state = steps(muon(0.1), [jax.tree.map(lambda g: g * factor, grads)])
+    assert error(scaled["up"], first(muon(0.1), grads)["up"]) < 1e-4
     assert all(np.isfinite(u).all() and u.any() for u in scaled.values())
     norm = np.sqrt(sum((g**2).sum() for g in grads.values()))
     assert float(mx.metrics(state)["grad_norm"]) / factor == pytest.approx(norm, rel=1e-5)
@@ -153,7 +165,7 @@ def test_the_update_does_not_depend_on_the_gradients_scale(factor):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("variants", [False, True])
 def test_half_precision_follows_float32_and_zero_gives_zero(dtype, variants):
-    tx = mx.muon(0.1, normuon=variants, hyperball=variants)
+    tx = muon(0.1, normuon=variants, hyperball=variants)
     grads = normal(SHAPES, dtype=jnp.dtype(dtype))
     (zero, half), _ = steps(tx, [jax.tree.map(np.zeros_like, grads), grads], grads)
     wide = jax.tree.map(np.float32, grads)
@@ -162,12 +174,14 @@ def test_half_precision_follows_float32_and_zero_gives_zero(dtype, variants):
     assert all(error(half[leaf], full[leaf]) < jnp.finfo(dtype).eps for leaf in SHAPES)
 
 
+HALVES = mx.muon(0.1, {"w": mx.Matrix(split=mx.Split((8, 8)))}, normuon=True)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_non_finite_gradient_stays_in_its_own_block(bad):
     grads = normal({"w": (2, 8, 16), "v": (8, 8)})
     grads["w"][1, 3, 12] = bad
-    tx = mx.muon(0.1, {"w": mx.Matrix(split=mx.Split((8, 8)))}, normuon=True)
-    [updates], state = steps(tx, [grads], normal({"w": (2, 8, 16), "v": (8, 8)}))
+    [updates], state = steps(HALVES, [grads], normal({"w": (2, 8, 16), "v": (8, 8)}))
     spoiled = np.zeros((2, 8, 16), bool)
     spoiled[1, :, 8:] = True
     np.testing.assert_array_equal(~np.isfinite(updates["w"]), spoiled)
@@ -191,6 +205,11 @@ def test_bfloat16_weights_with_float32_gradients_inside_multi_steps():
         (None, {"up", "lm_head"}),
         ({"up": False, "embedding": True, "lm_head": False, "bias": True}, {"embedding", "bias"}),
         (lambda params: jax.tree.map(lambda p: p.ndim == 1, params), {"bias"}),
+        (
+            {"up": jnp.array(True), "embedding": 1, "lm_head": np.False_, "bias": 0},
+            {"up", "embedding"},
+        ),
+        (lambda params: True, set(SHAPES)),
     ],
 )
 def test_the_decay_mask_reaches_both_routes(mask, decayed):
@@ -270,7 +289,7 @@ def test_hyperball_against_float64():
 
 def test_cautious_decay_acts_where_weight_and_update_agree():
     params, grads = normal(SHAPES, 1), normal(SHAPES)
-    plain = first(mx.muon(1.0), grads, params)
+    plain = first(muon(1.0, None), grads, params)
     cautious = first(mx.muon(1.0, weight_decay=0.1, cautious=True), grads, params)
     for leaf in ("up", "lm_head"):
         agree = -plain[leaf] * params[leaf] > 0
@@ -356,7 +375,7 @@ def test_each_role_takes_its_own_rate():
         (mx.AUX, {"vector_learning_rate": 0.4}),
         ("all_2d", {"aux_learning_rate": 9.0, "vector_learning_rate": 0.4}),
     ]:
-        unit = first(mx.muon(1.0, layout), grads)
+        unit = first(muon(1.0, layout), grads)
         updates = first(mx.muon(0.1, layout, **named, **options), grads)
         assert all(error(updates[leaf], rate * unit[leaf]) < 1e-6 for leaf, rate in rates.items())
 

@@ -9,6 +9,8 @@ import pytest
 import muon_optax as mx
 from tests.truth import error, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 SHAPES = {"up": (16, 40), "down": (40, 16)}
 OPTIONS = {"scale": "muon_reference", "newton_schulz": mx.NewtonSchulz("jordan", dtype=jnp.float32)}
 

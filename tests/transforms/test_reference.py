@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import muon_optax as mx
+from tests.compiling import older_emitters
 from tests.truth import error
 
 FOLDER = Path(__file__).parent / "reference"
@@ -26,6 +27,18 @@ def rule(entry):
 
 @pytest.mark.parametrize("name", CASES)
 def test_case(name):
+    with older_emitters():
+        check_case(name, xla_backend_optimization_level=0)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.long if i else ()) for i, n in enumerate(CASES)]
+)
+def test_case_fully_optimized(name):
+    check_case(name)
+
+
+def check_case(name, **compiler_options):
     case = CASES[name]
     layout = {leaf: rule(entry) for leaf, entry in case["layout"].items()}
     tx = mx.muon(
@@ -37,7 +50,7 @@ def test_case(name):
         **{key: case[key] for key in OPTIONS if key in case},
     )
     params = initial = {leaf: ARRAYS[f"{name}/params/{leaf}"] for leaf in layout}
-    state, update = tx.init(params), jax.jit(tx.update)
+    state, update = tx.init(params), jax.jit(tx.update, compiler_options=compiler_options)
     for step in range(3):
         grads = {leaf: ARRAYS[f"{name}/grads/{leaf}"][step] for leaf in layout}
         updates, state = update(grads, state, params)

@@ -6,6 +6,8 @@ import pytest
 import muon_optax as mx
 from tests.truth import normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 SHAPES = {"w": (4, 6), "bias": (6,)}
 
 
