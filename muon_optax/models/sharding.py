@@ -39,7 +39,7 @@ _WEIGHTS = {
 
 def partition_specs(params: Any) -> Any:
     """A PartitionSpec for each weight in a `Transformer`'s nested dict of them."""
-    return traverse_util.path_aware_map(lambda path, _: _spec("/".join(path)), params)
+    return traverse_util.path_aware_map(lambda path, _: _spec("/".join(map(str, path))), params)
 
 
 def _spec(name: str) -> P:
