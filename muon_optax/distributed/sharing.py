@@ -75,6 +75,8 @@ def _deals(tilings: Sequence[Tiling], custom: bool) -> Iterator[Deal]:
     for used in range(len(bucket.spare_axes) + 1):
         spare = bucket.spare_axes[:used]
         devices = lax.axis_size(spare + bucket.sharded_axes)
+        if devices == 1:  # That is staying in place, with two more copies.
+            continue
         for size in [1] if custom else _divisors(devices):
             for rows in _divisors(math.gcd(size, *(tiling.rows for tiling in tilings))):
                 yield Deal(spare, rows, size // rows)

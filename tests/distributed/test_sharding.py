@@ -16,7 +16,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import muon_optax as mx
+from muon_optax.backends.choice import backend_for
 from muon_optax.distributed import placement, sharing
+from muon_optax.distributed.stacks import Tiling
+from muon_optax.linalg.plan import make_plan
 from tests import truth
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -305,12 +308,24 @@ def test_any_spec_any_split_in_place_or_dealt_in_any_way(leaves, cap, way):
     layout = {f"w{i}": matrix for i, (_, _, matrix) in enumerate(leaves)}
     grads = truth.normal({f"w{i}": shape for i, (shape, _, _) in enumerate(leaves)})
     placed = {f"w{i}": NamedSharding(mesh, spec) for i, (_, spec, _) in enumerate(leaves)}
-    with forced(lambda deals: None if way is None else deals[-1 - way % len(deals)]) as fresh:
+
+    def choose(deals):
+        return deals[-1 - way % len(deals)] if deals and way is not None else None
+
+    with forced(choose) as fresh:
         options = mx.NewtonSchulz(dtype=jnp.float32, bucket_bytes=cap + fresh, plan="cpu")
         tx = mx.muon_split(layout, newton_schulz=options, scale="spectral")
         updates = jax.jit(lambda g: tx.update(g, tx.init(g))[0])(jax.device_put(grads, placed))
     for leaf, matrix in layout.items():
         assert truth.error(updates[leaf], truth.muon_step(grads[leaf], matrix, "spectral")) < 2e-4
+
+
+@pytest.mark.parametrize("name", ["cpu", "cpu_bfloat16", "tpu", "gpu"])
+def test_a_lone_device_deals_nothing(name):
+    """Its two costs are equal but for rounding, which must not choose the way that copies more."""
+    plan = make_plan(64, 768, mx.NewtonSchulz(), backend_for(name, "tiles", "cpu"))
+    for count in range(1, 200):
+        assert sharing.cheapest([Tiling(64, 768)] * count, [1] * count, plan, False) is None
 
 
 @pytest.mark.parametrize(
