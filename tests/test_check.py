@@ -7,6 +7,8 @@ import sys
 import jax
 import pytest
 
+import muon_optax as mx
+from muon_optax.backends import cpu
 from muon_optax.cli import _check, main
 from muon_optax.linalg import iteration
 
@@ -59,6 +61,25 @@ def test_a_wrong_path_is_named_and_never_advised(small, monkeypatch, capsys):
     shown = capsys.readouterr().out
     assert re.search(r'plan="cpu".* ok\nplan="gpu".* WRONG\n', shown)
     assert shown.count('plan="gpu"') == 1
+
+
+@pytest.mark.parametrize("coefficients", ["polar_express", "cubic"])
+def test_the_float32_plan_passes_on_the_block_that_takes_tiles(coefficients, monkeypatch):
+    tiled = _check.accuracy_shapes("cpu")[-1]
+    monkeypatch.setattr(_check, "accuracy_shapes", lambda platform: [tiled])
+    mesh = jax.make_mesh((1,), ("fsdp",), (jax.sharding.AxisType.Auto,))
+    assert _check.accuracy(mx.NewtonSchulz(coefficients, plan="cpu"), mesh, "cpu").right
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_every_path_passes_on_either_kind_of_cpu(bfloat16, monkeypatch):
+    monkeypatch.setattr(cpu, "has_bfloat16", lambda: bfloat16)
+    jax.clear_caches()
+    try:
+        assert main(["check", "--seconds", "0"]) == 0
+    finally:
+        jax.clear_caches()
 
 
 def test_a_negative_time_is_refused(capsys):

@@ -68,9 +68,10 @@ class IterationPlan:
         """Whether half of the product of a run's polynomials may stand for the whole.
 
         Three quintics in half precision commute too poorly: on real gradients, mirroring their
-        product gives spectral norms of 1.27.
+        product gives spectral norms of 1.27. In float32, mirroring five makes the error six times
+        as large.
         """
-        return self.run_dtype == FLOAT32 or sum(shape) < 3
+        return sum(shape) < (4 if self.run_dtype == FLOAT32 else 3)
 
     def cost(self, rows: int, columns: int) -> float:
         """The time that it takes on `rows` by `columns`, in the backend's quickest FLOPs."""
