@@ -75,6 +75,7 @@ def quick_kernel(monkeypatch):
     with older_emitters() as flags:
         monkeypatch.setenv("XLA_FLAGS", flags)
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
 @pytest.mark.long
@@ -92,7 +93,7 @@ def test_inside_muon_with_quick_compiles():
 def test_the_resume_on_a_smaller_model():
     model = "width = 64, layers = 2, heads = 2, hidden = 192"
     smaller = "width = 16, layers = 1, heads = 2, hidden = 32"
-    run(RESUME, {model: smaller, "seq_len = 64": "seq_len = 16"})
+    run(RESUME, {model: smaller, "seq_len = 64": "seq_len = 16", "262144": "1024"})
 
 
 def test_the_swap_in_fewer_steps_and_at_one_rate():
