@@ -1,6 +1,7 @@
 """What importing the package loads, and which way its parts import each other."""
 
 import ast
+import collections
 import graphlib
 import subprocess
 import sys
@@ -83,3 +84,13 @@ def test_no_modules_import_each_other_in_a_circle():
         graphlib.TopologicalSorter(GRAPH).prepare()
     except graphlib.CycleError as error:
         pytest.fail(" <- ".join(error.args[1]))
+
+
+def test_no_two_classes_share_a_name():
+    names = collections.Counter(
+        node.name
+        for path in PACKAGE.rglob("*.py")
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []

@@ -14,7 +14,7 @@ from muon_optax.layout.names import Part
 from muon_optax.layout.rules import Shape, matrix_axes, queries_per_group
 
 
-class Share(enum.IntEnum):
+class Portion(enum.IntEnum):
     """How much of a head's factor γ some outputs take."""
 
     QUERY = 0  # γ^α
@@ -35,7 +35,7 @@ class Projection:
     """
 
     pattern: str
-    pieces: tuple[tuple[int, int, Share], ...]
+    pieces: tuple[tuple[int, int, Portion], ...]
     in_axes: tuple[int, ...] | None = None
 
 
@@ -81,8 +81,8 @@ class Heads:
         size = queries_per_group(heads, kv_heads)
         head_dim = check("head_dim", head_dim, PositiveInt)
         groups = range(heads // size)
-        q = Projection(query, tuple((size * head_dim, g, Share.QUERY) for g in groups))
-        k = Projection(key, tuple((head_dim, g, Share.KEY) for g in groups))
+        q = Projection(query, tuple((size * head_dim, g, Portion.QUERY) for g in groups))
+        k = Projection(key, tuple((head_dim, g, Portion.KEY) for g in groups))
         return cls(heads, len(groups), (q, k), outputs_first)
 
     @classmethod
@@ -108,7 +108,11 @@ class Heads:
         """
         size = queries_per_group(heads, kv_heads)
         head_dim = check("head_dim", head_dim, PositiveInt)
-        parts = ((size * head_dim, Share.QUERY), (head_dim, Share.KEY), (head_dim, Share.NONE))
+        parts = (
+            (size * head_dim, Portion.QUERY),
+            (head_dim, Portion.KEY),
+            (head_dim, Portion.NONE),
+        )
         pieces = [(width, g, share) for width, share in parts for g in range(heads // size)]
         if interleaved:
             pieces.sort(key=lambda piece: piece[1])
@@ -140,11 +144,11 @@ class Heads:
         for name, value in {"heads": heads, "nope": nope, "rope": rope, "v": v}.items():
             check(name, value, PositiveInt)
 
-        def per_head(pattern: str, width: int, share: Share) -> Projection:
-            runs = ((nope, Share.HALF), (width, share))
+        def per_head(pattern: str, width: int, share: Portion) -> Projection:
+            runs = ((nope, Portion.HALF), (width, share))
             return Projection(pattern, tuple((w, h, s) for h in range(heads) for w, s in runs))
 
-        projections = (per_head(q_b, rope, Share.ALL), per_head(kv_b, v, Share.NONE))
+        projections = (per_head(q_b, rope, Portion.ALL), per_head(kv_b, v, Portion.NONE))
         return cls(heads, heads, projections, outputs_first)
 
 
@@ -163,7 +167,7 @@ class Target:
 
     layer: str
     groups: int
-    pieces: tuple[tuple[int, int, Share], ...]
+    pieces: tuple[tuple[int, int, Portion], ...]
     shape: Shape
     stack_axes: tuple[int, ...]
     bias: str | None
@@ -218,7 +222,7 @@ def locate(
                 targets[path] = Target(
                     layer,
                     heads[layer].groups,
-                    pieces + ((width, 0, Share.NONE),) * with_values,
+                    pieces + ((width, 0, Portion.NONE),) * with_values,
                     tuple(1 if axis in in_axes else size for axis, size in enumerate(shape)),
                     tuple(others[: len(stack)]),
                     outline.paths[outline.biases[name]] if name in outline.biases else None,

@@ -14,7 +14,7 @@ from muon_optax.layout.heads import Heads
 from muon_optax.layout.names import Part
 from muon_optax.layout.outline import Outline, module_of
 from muon_optax.layout.presets import FAMILIES
-from muon_optax.layout.presets.family import Order
+from muon_optax.layout.presets.conventions import Order
 from muon_optax.layout.rules import Kind, Reading, Rule, Shape, Split, matrix_axes
 
 

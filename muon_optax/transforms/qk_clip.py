@@ -145,7 +145,7 @@ def _clip_if(
 
 
 def _shares(logits: jax.Array, groups: int, tau: Any, alpha: Any) -> jax.Array:
-    """`[*stack axes, groups, shares]`: each `Share` of each group's γ."""
+    """`[*stack axes, groups, shares]`: each `Portion` of each group's γ."""
     largest = logits.reshape(*logits.shape[:-1], groups, -1).max(-1)
     calm = largest <= tau
     gamma = jnp.where(calm, 1, tau / jnp.where(calm, 1, largest))  # A 0 would spoil derivatives.

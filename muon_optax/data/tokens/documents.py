@@ -19,7 +19,7 @@ from muon_optax.data.formats.long_rows import LONG_ROW, return_memory
 from muon_optax.data.formats.reader import Records, Row
 from muon_optax.data.recipe import Source
 from muon_optax.data.tokens.long_text import PIECE, TextOnDisk, encode_in_pieces
-from muon_optax.data.tokens.places import Reading
+from muon_optax.data.tokens.places import Windowing
 from muon_optax.data.tokens.runs import START, Document, Run
 from muon_optax.data.tokens.tokenizer import Tokenizer
 
@@ -41,7 +41,7 @@ class Documents:
     source: Source
     catalog: Catalog
     tokenizer: Tokenizer
-    reading: Reading
+    reading: Windowing
     held_out: bool
 
     @property

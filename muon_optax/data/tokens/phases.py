@@ -10,7 +10,7 @@ from muon_optax._common.errors import StateError, TrainError
 from muon_optax.data.files.catalog import Catalog, Resolver
 from muon_optax.data.stream.state import State
 from muon_optax.data.tokens.pipeline import Pipeline, reading_of
-from muon_optax.data.tokens.places import Place, ReaderPlace, Reading, read_place
+from muon_optax.data.tokens.places import Place, ReaderPlace, Windowing, read_place
 
 _log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class _Past:
     settings: dict[str, Any]
     tokenizer: str
     chat_template: str | None
-    reading: Reading
+    reading: Windowing
     places: tuple[Place, ...]
 
 
@@ -116,7 +116,7 @@ def _matched(
     return catalogs, found, left
 
 
-def _obstacle(past: _Past, settings: State, now: Reading, shares: int) -> str | None:
+def _obstacle(past: _Past, settings: State, now: Windowing, shares: int) -> str | None:
     """Why a source cannot go on from its places under the new settings, if it cannot."""
     if past.tokenizer != settings["tokenizer"]:
         return "the tokenizer has changed"

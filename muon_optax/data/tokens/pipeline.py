@@ -21,7 +21,7 @@ from muon_optax.data.tokens.grain_adapter import Prefetcher, mixing_pattern
 from muon_optax.data.tokens.mixing import Point, Stretch, in_turn, interleaved, mixed
 from muon_optax.data.tokens.objectives import Objective
 from muon_optax.data.tokens.placement import HostRows
-from muon_optax.data.tokens.places import Place, ReaderPlace, Reading, order_of
+from muon_optax.data.tokens.places import Place, ReaderPlace, Windowing, order_of
 from muon_optax.data.tokens.runs import unpacked
 from muon_optax.data.tokens.sequences import Sequences, Supply
 from muon_optax.data.tokens.tokenizer import Tokenizer
@@ -212,14 +212,14 @@ def framing(tokenizer: Tokenizer) -> State:
     }
 
 
-def reading_of(settings: State, source: int, tokenizer: Tokenizer) -> Reading:
+def reading_of(settings: State, source: int, tokenizer: Tokenizer) -> Windowing:
     """How a run with these settings reads one of its sources."""
     options, tokens = settings["sources"][source], settings["shuffle_window"]
     if settings["evaluation"] and settings["holdout"]:
         tokens = min(tokens, int(settings["holdout"] * _HOLDOUT_SPAN))
     sequences = tokens // (settings.get("shares", settings["readers"]) * settings["seq_len"])
     scores_all = "start_id" not in settings or settings.get("mask_rate") is not None
-    return Reading(
+    return Windowing(
         settings["seq_len"],
         max(sequences, 1),
         settings["holdout"],

@@ -14,7 +14,7 @@ from muon_optax.data.stream.state import State, damage_reported
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class Windowing:
     """How a source's rows become windows of ``window_size`` sequences."""
 
     seq_len: PositiveInt
@@ -29,7 +29,7 @@ class Reading:
 class Leftover:
     """A window that an earlier phase cut in its own way, and used only ``taken`` sequences of."""
 
-    reading: Reading
+    reading: Windowing
     offset: NonNegativeInt
     window: NonNegativeInt
     taken: NonNegativeInt
@@ -71,7 +71,7 @@ class Place:
         names = ("skipped", "replaced", "chats")
         return {name: getattr(self, name) + n for name, n in zip(names, more, strict=True)}
 
-    def recut(self, reading: Reading) -> "Place":
+    def recut(self, reading: Windowing) -> "Place":
         """The same unused tokens, to be cut otherwise than by ``reading``, as they were so far."""
         if self.cursor is None and not self.taken:
             return self

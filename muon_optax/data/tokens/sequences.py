@@ -15,7 +15,7 @@ from muon_optax.data.stream.shares import deal, permutation, shuffled
 from muon_optax.data.stream.state import State
 from muon_optax.data.tokens.documents import Documents
 from muon_optax.data.tokens.packing import Feed, Packer
-from muon_optax.data.tokens.places import Leftover, Place, Reading
+from muon_optax.data.tokens.places import Leftover, Place, Windowing
 from muon_optax.data.tokens.runs import Run
 from muon_optax.data.tokens.shards import ShardFeed, holds_shards
 
@@ -116,7 +116,7 @@ class Sequences:
         borrowing, self._packer = place.borrowing or place.window == 0, None
         self.place = Place(supply.order, place.epoch + 1, borrowing, **place.totals())
 
-    def _open(self, reading: Reading, leftovers: tuple[Leftover, ...], offset: int) -> Packer:
+    def _open(self, reading: Windowing, leftovers: tuple[Leftover, ...], offset: int) -> Packer:
         """A packer ``offset`` tokens into what the place's cursor and ``leftovers`` lead to."""
         cursor, dtype = self.place.cursor, self._supply.documents.dtype
         if leftovers:
@@ -133,7 +133,7 @@ class Sequences:
         packer.skip(offset)
         return packer
 
-    def _feed(self, reading: Reading, cursor: State | None) -> Feed:
+    def _feed(self, reading: Windowing, cursor: State | None) -> Feed:
         supply, place = self._supply, self.place
         documents = dataclasses.replace(supply.documents, reading=reading)
         part = () if place.borrowing else (self._share, supply.shares)

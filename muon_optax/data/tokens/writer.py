@@ -34,7 +34,7 @@ from muon_optax.data.stream.state import (
 )
 from muon_optax.data.tokens.documents import Documents
 from muon_optax.data.tokens.pipeline import framing, source_settings
-from muon_optax.data.tokens.places import Reading
+from muon_optax.data.tokens.places import Windowing
 from muon_optax.data.tokens.runs import Document
 from muon_optax.data.tokens.shard_files import BinShard, LabelledShard, write_whole
 from muon_optax.data.tokens.shards import holds_shards
@@ -161,7 +161,7 @@ class _Job:
         self._names = [name, name.replace("train", "eval")] if holdout else [name]
         self._store = _Watched(catalog.store)
         self._catalog = dataclasses.replace(catalog, store=self._store)
-        reading = Reading(2**62, 1, holdout, tokenizer.start_id, source.loss_on, None)
+        reading = Windowing(2**62, 1, holdout, tokenizer.start_id, source.loss_on, None)
         self._sides = [Documents(source, catalog, tokenizer, reading, x) for x in (False, True)]
         fresh = {"cursor": None, "shards": 0, "tokens": 0, "labelled": False, "done": False}
         self._progress = state["sources"].setdefault(name, fresh)

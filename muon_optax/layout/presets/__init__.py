@@ -17,11 +17,11 @@ from muon_optax.layout.presets import (
     maxtext,
     penzai,
 )
-from muon_optax.layout.presets.family import Family
+from muon_optax.layout.presets.conventions import Conventions
 
 # Where two speak of one leaf, the later wins: an adapter may sit in any model.
-FAMILIES: dict[str, Family] = {
-    "flax": Family(),  # The readers' own conventions are Flax's.
+FAMILIES: dict[str, Conventions] = {
+    "flax": Conventions(),  # The readers' own conventions are Flax's.
     "axlearn": axlearn.FAMILY,
     "big_vision": big_vision.FAMILY,
     "equinox": equinox.FAMILY,
@@ -30,7 +30,7 @@ FAMILIES: dict[str, Family] = {
     "huggingface": huggingface.FAMILY,
     "keras": keras.FAMILY,
     "levanter": levanter.FAMILY,
-    "haliax": Family(order=levanter.FAMILY.order),
+    "haliax": Conventions(order=levanter.FAMILY.order),
     "maxtext": maxtext.FAMILY,
     "penzai": penzai.FAMILY,
     "qwix": lora.FAMILY,

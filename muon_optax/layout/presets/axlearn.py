@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from muon_optax.layout.presets.family import Family, consecutive
+from muon_optax.layout.presets.conventions import Conventions, consecutive
 
 
 def _rename(path: str, nodes: dict[str, Any]) -> str:
@@ -11,4 +11,4 @@ def _rename(path: str, nodes: dict[str, Any]) -> str:
     return re.sub(r"(?<=/)(i_proj/)+(?=\w+_proj/)", "", path)
 
 
-FAMILY = Family(rename=_rename, order=consecutive)
+FAMILY = Conventions(rename=_rename, order=consecutive)

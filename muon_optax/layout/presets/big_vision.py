@@ -5,7 +5,7 @@ from typing import Any
 
 from muon_optax._common.paths import last
 from muon_optax.layout.outline import Outline
-from muon_optax.layout.presets.family import Family
+from muon_optax.layout.presets.conventions import Conventions
 from muon_optax.layout.rules import Kind, Matrix, Reading
 
 
@@ -20,4 +20,4 @@ def _read(outline: Outline) -> dict[str, Reading]:
     return {name: Reading(Kind.EMBEDDING, Matrix()) for name in probes if last(name) == "probe"}
 
 
-FAMILY = Family(rename=_rename, read=_read)
+FAMILY = Conventions(rename=_rename, read=_read)

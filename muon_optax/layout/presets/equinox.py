@@ -4,7 +4,7 @@ from typing import Any
 
 from muon_optax._common.paths import last, parent
 from muon_optax.layout.outline import Outline
-from muon_optax.layout.presets.family import Family, types_from
+from muon_optax.layout.presets.conventions import Conventions, types_from
 from muon_optax.layout.rules import Kind, Matrix, Reading, trailing
 
 
@@ -28,4 +28,4 @@ def _types(outline: Outline) -> dict[str, Reading]:
     return known
 
 
-FAMILY = Family(types=_types, gates={r"lstm\w*/weight_[ih]h": 4, r"gru\w*/weight_[ih]h": 3})
+FAMILY = Conventions(types=_types, gates={r"lstm\w*/weight_[ih]h": 4, r"gru\w*/weight_[ih]h": 3})

@@ -10,7 +10,7 @@ import re
 from muon_optax._common.paths import last
 from muon_optax.layout import names
 from muon_optax.layout.outline import Outline, module_of
-from muon_optax.layout.presets.family import Family, consecutive
+from muon_optax.layout.presets.conventions import Conventions, consecutive
 from muon_optax.layout.rules import Kind, Matrix, Reading, trailing
 
 _HEADS_FIRST = Matrix(-2, (-3, -1))
@@ -53,4 +53,4 @@ def _read(outline: Outline) -> dict[str, Reading]:
     return found
 
 
-FAMILY = Family(read=_read, order=consecutive)
+FAMILY = Conventions(read=_read, order=consecutive)

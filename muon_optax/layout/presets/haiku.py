@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from muon_optax.layout.outline import Outline
-from muon_optax.layout.presets.family import Family
+from muon_optax.layout.presets.conventions import Conventions
 from muon_optax.layout.rules import Kind, Matrix, Reading
 
 
@@ -24,7 +24,7 @@ def _read(outline: Outline) -> dict[str, Reading]:
     return found
 
 
-FAMILY = Family(
+FAMILY = Conventions(
     rename=_rename,
     read=_read,
     gates={r"lstm(_\d+)?/linear/w": 4, r"gru(_\d+)?/w_[ih]": 3},

@@ -11,7 +11,7 @@ from typing import Any
 from muon_optax._common.paths import last, parent, sibling
 from muon_optax.layout import names
 from muon_optax.layout.outline import Outline, module_of
-from muon_optax.layout.presets.family import Family, Order
+from muon_optax.layout.presets.conventions import Conventions, Order
 from muon_optax.layout.rules import Kind, Matrix, Reading, trailing
 
 _CONV1D = ("c_attn", "q_attn", "c_proj", "c_fc")
@@ -71,4 +71,4 @@ def _order(name: str, outline: Outline) -> Order | None:
     return None if unclear or sharded else Order.CONSECUTIVE
 
 
-FAMILY = Family(rename=_rename, read=_read, order=_order)
+FAMILY = Conventions(rename=_rename, read=_read, order=_order)

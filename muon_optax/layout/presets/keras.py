@@ -3,7 +3,7 @@
 import re
 
 from muon_optax.layout.outline import Outline
-from muon_optax.layout.presets.family import Family
+from muon_optax.layout.presets.conventions import Conventions
 from muon_optax.layout.rules import Kind, Matrix, Reading
 
 
@@ -18,7 +18,7 @@ def _read(outline: Outline) -> dict[str, Reading]:
     return found
 
 
-FAMILY = Family(
+FAMILY = Conventions(
     read=_read,
     gates={r"lstm_cell/(recurrent_)?kernel": 4, r"gru_cell/(recurrent_)?kernel": 3},
 )

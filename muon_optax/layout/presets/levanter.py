@@ -11,7 +11,7 @@ from typing import Any
 
 from muon_optax._common.paths import last, parent
 from muon_optax.layout.outline import Outline
-from muon_optax.layout.presets.family import Family, consecutive, types_from
+from muon_optax.layout.presets.conventions import Conventions, consecutive, types_from
 from muon_optax.layout.rules import Kind, Matrix, Reading
 
 
@@ -53,4 +53,4 @@ def _types(outline: Outline) -> dict[str, Reading]:
     return known
 
 
-FAMILY = Family(rename=_rename, types=_types, order=consecutive)
+FAMILY = Conventions(rename=_rename, types=_types, order=consecutive)

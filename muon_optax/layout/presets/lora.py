@@ -8,7 +8,7 @@ import re
 
 from muon_optax.layout import names
 from muon_optax.layout.outline import Outline
-from muon_optax.layout.presets.family import Family
+from muon_optax.layout.presets.conventions import Conventions
 from muon_optax.layout.rules import Kind, Reading, Shape, trailing
 
 _A = re.compile(r"(.*lora[_/.]?)(a)(\b.*)", re.IGNORECASE)
@@ -46,4 +46,4 @@ def _stack_depths(a: Shape, b: Shape, known: int) -> list[int]:
     return [d for d in fits if min(len(a), len(b)) == d + 2] or fits
 
 
-FAMILY = Family(read=_read)
+FAMILY = Conventions(read=_read)

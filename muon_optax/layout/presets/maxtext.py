@@ -9,7 +9,7 @@ from muon_optax._common.paths import last, parts
 from muon_optax.layout import names
 from muon_optax.layout.names import Part
 from muon_optax.layout.outline import Outline, members_by_module
-from muon_optax.layout.presets.family import Family, consecutive
+from muon_optax.layout.presets.conventions import Conventions, consecutive
 from muon_optax.layout.rules import Kind, Reading, Shape, trailing
 
 
@@ -57,4 +57,4 @@ def _read(outline: Outline) -> dict[str, Reading]:
     return found
 
 
-FAMILY = Family(scans=_scans, read=_read, order=consecutive)
+FAMILY = Conventions(scans=_scans, read=_read, order=consecutive)

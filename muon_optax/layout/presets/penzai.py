@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from muon_optax.layout.presets.family import Family, types_from
+from muon_optax.layout.presets.conventions import Conventions, types_from
 
 
 def _rename(path: str, nodes: dict[str, Any]) -> str:
@@ -11,4 +11,4 @@ def _rename(path: str, nodes: dict[str, Any]) -> str:
     return label if isinstance(label, str) else path.removesuffix("/data_array")
 
 
-FAMILY = Family(rename=_rename)
+FAMILY = Conventions(rename=_rename)

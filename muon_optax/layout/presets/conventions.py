@@ -17,7 +17,7 @@ class Order(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Family:
+class Conventions:
     """One family's conventions.
 
     Attributes:
