@@ -82,8 +82,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--rows", type=int, default=2, help=f"of {TOKENS} tokens, in a batch")
     args = parser.parse_args()
-    asked = [contender.partition("=") for contender in args.contenders]
-    rates = {name: [float(rate)] if rate else CONTENDERS.get(name, ()) for name, _, rate in asked}
+    rates: dict[str, list[float]] = {}
+    for name, _, rate in (contender.partition("=") for contender in args.contenders):
+        rates.setdefault(name, []).extend([float(rate)] if rate else CONTENDERS.get(name, ()))
     if unknown := rates.keys() - CONTENDERS:
         parser.error(f"{min(unknown)} is none of {', '.join(CONTENDERS)}")
 
