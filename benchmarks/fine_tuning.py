@@ -30,7 +30,7 @@ from muon_optax.train.optimizer import make_schedule
 
 _FULL, _LORA = (1e-4, 10**-3.5), (1e-3, 10**-2.5, 1e-2)
 # Each one's peak rates, unless the command names one.
-CONTENDERS = {"adamw": _FULL, "muon": _FULL, "adamw-lora": _LORA, "muon-lora": _LORA}
+CONTENDERS = {"adamw": (5e-5, *_FULL), "muon": _FULL, "adamw-lora": _LORA, "muon-lora": _LORA}
 TOKENS, HELD_OUT_ROWS, OWN_ROWS = 128, 16, 4
 
 
