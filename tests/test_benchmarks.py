@@ -81,4 +81,8 @@ def test_the_cap_bounds_temporary_memory():
         compiled = jitted.lower(tree, jax.eval_shape(tx.init, tree), tree).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
+    block = jax.ShapeDtypeStruct((128, 128), jnp.float32)
+    norm = jax.jit(lambda x: (x * x).sum()).lower(block).compile()
+    if norm.memory_analysis().temp_size_in_bytes >= 4 * block.size:
+        pytest.skip("this JAX's CPU compiler stores what it sums; see docs/sharding.md")
     assert temporary(80) < 1.5 * temporary(8)

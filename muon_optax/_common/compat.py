@@ -1,6 +1,7 @@
 """What JAX spells differently from one supported release to another."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -22,6 +23,12 @@ def varying_axes(x: Any) -> frozenset[Any]:
 def varying_like(x: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     """The type of a kernel's result that varies over the same mesh axes as `x`."""
     return jax.ShapeDtypeStruct(shape, dtype, **{_VARIANCE: getattr(jax.typeof(x), _VARIANCE)})
+
+
+def inner_jaxprs(params: Mapping[str, Any]) -> list[Any]:
+    """The programs among an equation's parameters, such as a loop's body or a choice's branches."""
+    values = (x for p in params.values() for x in (p if isinstance(p, tuple) else (p,)))
+    return [x for x in values if hasattr(x, "eqns")]
 
 
 def gather_invariant(x: jax.Array, over: Any, axis: int) -> jax.Array:

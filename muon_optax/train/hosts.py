@@ -23,8 +23,11 @@ _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 
 def connect(coordinator: str | None, hosts: int | None, host: int | None) -> None:
     """Starts `jax.distributed`: as stated, or with no arguments as a TPU pod or Slurm says."""
-    # The trainer handles SIGTERM itself, in the same way as Ctrl-C.
-    jax.config.update("jax_enable_preemption_service", False)
+    # The trainer handles SIGTERM itself, in the same way as Ctrl-C. Older releases of JAX always
+    # start their preemption service, whose handler would swallow the signal until then.
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    if "jax_enable_preemption_service" in jax.config.values:
+        jax.config.update("jax_enable_preemption_service", False)
     options: dict[str, Any] = {}
     if coordinator is not None:
         address, _, port = coordinator.rpartition(":")
@@ -40,6 +43,8 @@ def connect(coordinator: str | None, hosts: int | None, host: int | None) -> Non
             f"cannot join the other hosts: {error} Outside a TPU pod or Slurm, give "
             "--coordinator, --hosts and --host-id"
         ) from error
+    if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_sigterm)
 
 
 def is_primary() -> bool:

@@ -93,7 +93,7 @@ class Model(nnx.Module):
     def __init__(self, rngs):
         self.tokens = nnx.Embed(50, 16, rngs=rngs)
         self.stem = nnx.Conv(3, 16, (3, 3), use_bias=False, rngs=rngs)
-        self.trunk = nnx.vmap(Block)(rngs.split(3))
+        self.trunk = nnx.vmap(Block)(rngs.fork(split=3))
         self.lm_head = nnx.Linear(16, 50, rngs=rngs)
 
 
@@ -102,7 +102,7 @@ def test_nnx_model_by_names_and_by_types():
     params = nnx.state(model, nnx.Param)
     wanted = {f"trunk/attention/{n}/kernel": (3, 16, 16) for n in ("query", "key", "value", "out")}
     wanted |= {"stem/kernel": (1, 27, 16), "trunk/gate_up/kernel": (3, 16, 48)}
-    assert matrices(params) == matrices(nnx.as_pure(params)) == wanted
+    assert matrices(params) == matrices(nnx.to_pure_dict(params)) == wanted
     wanted["trunk/gate_up/kernel"] = (3, 16, 24, 24)
     layout = mx.layout_of(model)
     assert matrices(params, layout) == wanted
@@ -121,7 +121,7 @@ def test_layout_of_settles_what_names_cannot():
             a=nnx.LinearGeneral((2, 3), (4, 5), axis=(-2, -1), use_bias=False, rngs=rngs),
             b=nnx.Conv(4, 6, (2,), use_bias=False, rngs=rngs),
             c=nnx.ConvTranspose(4, 6, (2,), use_bias=False, transpose_kernel=True, rngs=rngs),
-            d=nnx.vmap(lambda r: nnx.Linear(4, 6, use_bias=False, rngs=r))(rngs.split(2)),
+            d=nnx.vmap(lambda r: nnx.Linear(4, 6, use_bias=False, rngs=r))(rngs.fork(split=2)),
         )
 
     model = nnx.eval_shape(build)
@@ -143,7 +143,7 @@ def test_layout_of_reads_einsums_and_adapters_and_sees_a_stack_axis_that_is_not_
     assert lora == {"kernel": (1, 8, 6), "lora/lora_a": (1, 8, 2), "lora/lora_b": (1, 2, 6)}
     inside = nnx.vmap(lambda rngs: nnx.Linear(4, 6, rngs=rngs), out_axes=1)
     with pytest.raises(ValueError, match="do not settle"):
-        layout(lambda rngs: inside(rngs.split(3)))
+        layout(lambda rngs: inside(rngs.fork(split=3)))
 
 
 class EquinoxModel(eqx.Module):

@@ -5,11 +5,11 @@ import math
 from typing import Any
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 import optax
 
 import muon_optax as mx
+from muon_optax._common.compat import inner_jaxprs
 from muon_optax.train.config.loading import with_vocabulary
 from muon_optax.train.config.tables import Config, replaced
 from muon_optax.train.mesh import describe_mesh, fewest_devices
@@ -75,7 +75,7 @@ def product_flops(jaxpr: Any, platform: str) -> float:
     total = 0.0
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
-        inner = [product_flops(j, platform) for j in jax.extend.core.jaxprs_in_params(params)]
+        inner = [product_flops(j, platform) for j in inner_jaxprs(params)]
         if name == "dot_general":
             (summed, _), _ = params["dimension_numbers"]
             depth = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
